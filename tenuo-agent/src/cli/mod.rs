@@ -1,0 +1,53 @@
+//! The command line: each submodule parses one command, calls a service and prints.
+
+mod exit;
+mod output;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+use exit::Outcome;
+
+/// Fences OpenShell sandboxes with eBPF and checks Tenuo warrants before credentials are attached.
+///
+/// Exit status: 0 yes, 1 no (not ready, open, denied, invalid), 2 bad usage or configuration,
+/// 3 could not find out.
+#[derive(Parser)]
+#[command(name = "tenuo-agent", version, max_term_width = 100)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+/// Runs the process's command line. No thread is started here, so a command may fork or unshare.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    tracing_subscriber::fmt()
+        .with_env_filter(
+            EnvFilter::try_from_env("TENUO_LOG").unwrap_or_else(|_| EnvFilter::new("error,tenuo_agent=info")),
+        )
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .init();
+    exit::finish(dispatch(cli.command))
+}
+
+fn dispatch(command: Command) -> Outcome {
+    match command {}
+}
+
+/// Runs an asynchronous command on a runtime of its own.
+fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+    use exit::OrExit;
+    let runtime = tokio::runtime::Runtime::new().or_unknown()?;
+    let outcome = runtime.block_on(command);
+    runtime.shutdown_background();
+    outcome
+}

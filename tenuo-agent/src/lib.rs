@@ -1,0 +1,10 @@
+//! The library behind the `tenuo-agent` binary. `docs/architecture.md` maps its modules.
+//!
+//! It is public for the end-to-end tests and benchmarks, and is not a stable interface.
+
+pub mod cli;
+pub mod paths;
+pub mod sandbox_id;
+pub mod sys;
+pub mod text;
+pub mod userfile;

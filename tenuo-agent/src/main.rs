@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    tenuo_agent::cli::main()
+}

@@ -1,0 +1,4 @@
+//! Thin wrappers of kernel interfaces. All of the crate's `unsafe` is in this module's files.
+
+pub mod cgroup;
+pub mod netns;

@@ -1,0 +1,121 @@
+//! Handles on network namespaces, and running code inside one.
+
+#![expect(unsafe_code, reason = "nix has no SO_NETNS_COOKIE")]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixDatagram;
+use std::path::Path;
+
+use nix::sched::{CloneFlags, setns, unshare};
+
+/// An open network namespace. It keeps the namespace alive.
+#[derive(Debug)]
+pub struct NetNs {
+    file: File,
+    inode: u64,
+}
+
+impl NetNs {
+    /// The calling thread's namespace.
+    pub fn current() -> io::Result<Self> {
+        Self::open("/proc/thread-self/ns/net")
+    }
+
+    pub fn of_process(pid: u32) -> io::Result<Self> {
+        Self::open(format!("/proc/{pid}/ns/net"))
+    }
+
+    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        Self::from_file(File::open(path)?)
+    }
+
+    pub fn from_file(file: File) -> io::Result<Self> {
+        Ok(Self { inode: file.metadata()?.ino(), file })
+    }
+
+    /// Makes a namespace that holds only a loopback link, which is down.
+    pub fn create() -> io::Result<Self> {
+        on_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNET)?;
+            Self::current()
+        })
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { file: self.file.try_clone()?, inode: self.inode })
+    }
+
+    /// Tells live namespaces apart. A later namespace may get the same number; see [`Self::cookie`].
+    pub fn inode(&self) -> u64 {
+        self.inode
+    }
+
+    /// The number that eBPF programs see for this namespace. None repeats before the next boot.
+    pub fn cookie(&self) -> io::Result<u64> {
+        let socket = self.run(UnixDatagram::unbound)??;
+        let mut cookie = 0u64;
+        let mut size = size_of::<u64>() as libc::socklen_t;
+        // SAFETY: `cookie` and `size` outlive the call, and the kernel writes at most `size` bytes.
+        let result = unsafe {
+            let value = (&raw mut cookie).cast();
+            libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, value, &mut size)
+        };
+        nix::errno::Errno::result(result)?;
+        Ok(cookie)
+    }
+
+    /// Moves the calling thread into the namespace for good.
+    pub fn enter(&self) -> io::Result<()> {
+        Ok(setns(&self.file, CloneFlags::CLONE_NEWNET)?)
+    }
+
+    /// Runs `work` on a thread inside the namespace. Sockets that it returns stay in the namespace.
+    pub fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+        on_thread(|| self.enter().map(|()| work()))
+    }
+
+    /// Talks to the namespace's routing netlink.
+    pub fn netlink<T: Send>(
+        &self,
+        work: impl AsyncFnOnce(&rtnetlink::Handle) -> Result<T, rtnetlink::Error> + Send,
+    ) -> io::Result<T> {
+        self.run(|| {
+            tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
+                let (connection, handle, _) = rtnetlink::new_connection()?;
+                tokio::spawn(connection);
+                work(&handle).await.map_err(|error| match error {
+                    rtnetlink::Error::NetlinkError(message) => message.to_io(),
+                    other => io::Error::other(other),
+                })
+            })
+        })?
+    }
+
+    pub fn bring_up_loopback(&self) -> io::Result<()> {
+        const LOOPBACK: u32 = 1;
+        let up = rtnetlink::LinkUnspec::new_with_index(LOOPBACK).up().build();
+        self.netlink(async |netlink| netlink.link().set(up).execute().await)
+    }
+}
+
+impl PartialEq for NetNs {
+    fn eq(&self, other: &Self) -> bool {
+        self.inode == other.inode
+    }
+}
+
+impl AsFd for NetNs {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+fn on_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}

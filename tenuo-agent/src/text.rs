@@ -1,0 +1,44 @@
+//! Keeps text from a sandbox or a user from acting on the terminal or log that shows it.
+
+use std::error::Error;
+use std::fmt::{self, Write};
+
+/// Shows text on one line, with control, invisible and direction-changing characters escaped.
+#[derive(Clone, Copy, Debug)]
+pub struct Printable<T>(pub T);
+
+impl<T: fmt::Display> fmt::Display for Printable<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut shown = String::new();
+        for c in self.0.to_string().chars() {
+            match c {
+                '"' | '\'' | '\\' => shown.push(c),
+                _ => write!(shown, "{}", c.escape_debug())?,
+            }
+        }
+        f.pad(&shown)
+    }
+}
+
+/// Shows an error and its causes on one line, for a log.
+pub fn error_chain(error: &(dyn Error + 'static)) -> Printable<String> {
+    let causes = std::iter::successors(Some(error), |&error| error.source());
+    Printable(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_what_a_terminal_would_act_on() {
+        let shown = Printable("a\x1b[2J\r\n\u{202e}\u{9b}\u{200b}").to_string();
+        assert_eq!(shown, r"a\u{1b}[2J\r\n\u{202e}\u{9b}\u{200b}");
+    }
+
+    #[test]
+    fn leaves_ordinary_text_alone() {
+        let text = r#"Zoë's "日本語" C:\tmp"#;
+        assert_eq!(Printable(text).to_string(), text);
+    }
+}

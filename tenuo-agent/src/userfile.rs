@@ -1,0 +1,56 @@
+//! Reads and replaces the files that users keep: policies, keys, warrants and configuration.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum FileError {
+    #[error("cannot read {path}")]
+    Read { path: PathBuf, source: io::Error },
+    #[error("cannot write {path}")]
+    Write { path: PathBuf, source: io::Error },
+    #[error("{path} is larger than the limit of {limit} bytes; check that it is the right file")]
+    TooLarge { path: PathBuf, limit: u64 },
+    #[error("{path} is not UTF-8 text; save it as UTF-8")]
+    NotText { path: PathBuf },
+}
+
+/// Reads a file of at most `limit` bytes.
+pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>, FileError> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+        .map_err(|source| FileError::Read { path: path.into(), source })?;
+    if bytes.len() as u64 > limit {
+        return Err(FileError::TooLarge { path: path.into(), limit });
+    }
+    Ok(bytes)
+}
+
+/// Reads a text file of at most `limit` bytes, without its byte order mark.
+pub fn read_text(path: &Path, limit: u64) -> Result<String, FileError> {
+    as_text(path, &read(path, limit)?).map(str::to_owned)
+}
+
+/// The text in `bytes`, which came from `path`, without its byte order mark.
+pub fn as_text<'a>(path: &Path, bytes: &'a [u8]) -> Result<&'a str, FileError> {
+    let text = str::from_utf8(bytes).map_err(|_| FileError::NotText { path: path.into() })?;
+    Ok(text.trim_start_matches('\u{feff}'))
+}
+
+/// Replaces a file so that a reader, also after a crash, sees all of the old or all of the new.
+pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<(), FileError> {
+    let write = || {
+        let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        fs::create_dir_all(dir)?;
+        let mut file = tempfile::NamedTempFile::new_in(dir)?;
+        file.as_file().set_permissions(Permissions::from_mode(mode))?;
+        file.write_all(bytes)?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        File::open(dir)?.sync_all()
+    };
+    write().map_err(|source| FileError::Write { path: path.into(), source })
+}

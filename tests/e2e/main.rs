@@ -1,0 +1,5 @@
+//! End-to-end tests: the built binary, the real kernel and clients that we did not write.
+//!
+//! Run them with `cargo xtask test`, which gets their tools and the privileges that they need.
+
+mod cli;

@@ -1,0 +1,23 @@
+//! What the end-to-end tests share.
+
+mod lab;
+mod process;
+pub mod tools;
+
+use std::time::{Duration, Instant};
+
+pub use lab::Lab;
+pub use process::{Background, Ran, Run};
+
+/// Waits until `probe` gives a value. The limit is generous, since it only ends a failing test.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "timed out waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}

@@ -1,0 +1,29 @@
+//! Finds the binary under test, and what `cargo xtask test` installed for the tests.
+
+use std::path::{Path, PathBuf};
+
+/// The `tenuo-agent` that was built with this test.
+pub fn agent() -> PathBuf {
+    let test = std::env::current_exe().unwrap();
+    existing(test.ancestors().nth(2).unwrap().join("tenuo-agent"))
+}
+
+/// A path in the repository.
+pub fn repo(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
+}
+
+/// The Python that has the packages of `tests/python/requirements-<name>.txt`.
+pub fn python(name: &str) -> PathBuf {
+    installed(&format!("python-{name}/bin/python"))
+}
+
+/// A path below `target/tools`.
+pub fn installed(path: &str) -> PathBuf {
+    existing(repo("target/tools").join(path))
+}
+
+fn existing(path: PathBuf) -> PathBuf {
+    assert!(path.exists(), "{} is missing; run the tests with `cargo xtask test`", path.display());
+    path
+}

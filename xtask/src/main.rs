@@ -1,0 +1,30 @@
+//! All automation of this repository: `cargo xtask --help`.
+
+mod demo;
+mod host;
+mod test;
+mod tools;
+
+use std::path::Path;
+
+use clap::Parser;
+use xshell::Shell;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build the agent and run its demo
+    Demo(demo::Args),
+    /// Build and run the tests
+    Test(test::Args),
+}
+
+fn main() -> anyhow::Result<()> {
+    let sh = Shell::new()?;
+    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    sh.change_dir(sh.current_dir().canonicalize()?);
+    match Task::parse() {
+        Task::Demo(args) => demo::run(&sh, args),
+        Task::Test(args) => test::run(&sh, args),
+    }
+}
