@@ -3,6 +3,7 @@
 //! It is public for the end-to-end tests and benchmarks, and is not a stable interface.
 
 pub mod cli;
+pub mod keys;
 pub mod paths;
 pub mod sandbox_id;
 pub mod sys;
