@@ -4,6 +4,8 @@
 
 pub mod cli;
 pub mod keys;
+pub mod mcp;
+pub mod middleware;
 pub mod paths;
 pub mod sandbox_id;
 pub mod sys;

@@ -1,0 +1,3 @@
+//! OpenShell's supervisor middleware contract, around the `authority`.
+
+pub mod proto;
