@@ -6,6 +6,7 @@ pub mod cli;
 pub mod keys;
 pub mod mcp;
 pub mod middleware;
+pub mod openshell;
 pub mod paths;
 pub mod sandbox_id;
 pub mod sys;
