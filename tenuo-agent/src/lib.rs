@@ -3,12 +3,15 @@
 //! It is public for the end-to-end tests and benchmarks, and is not a stable interface.
 
 pub mod cli;
+pub mod holder;
 pub mod keys;
 pub mod mcp;
 pub mod middleware;
 pub mod openshell;
+pub mod operator;
 pub mod paths;
 pub mod sandbox_id;
 pub mod sys;
 pub mod text;
 pub mod userfile;
+pub mod warrant;

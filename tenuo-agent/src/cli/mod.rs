@@ -1,7 +1,17 @@
 //! The command line: each submodule parses one command, calls a service and prints.
 
+mod approve;
+mod call;
+mod delegate;
 mod exit;
+mod grant;
+mod holder;
+mod input;
+mod keygen;
 mod output;
+mod provision;
+mod remote;
+mod warrant;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -23,7 +33,23 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Make a key for an issuer, an approver or a policy signer, and print its public key
+    Keygen(keygen::Args),
+    /// Mint or read a warrant
+    #[command(subcommand)]
+    Warrant(warrant::Command),
+    /// Give a sandbox a warrant for a key that it makes itself
+    Provision(provision::Args),
+    /// Have one sandbox pass part of its warrant to another
+    Delegate(delegate::Args),
+    /// Review a call that waits for approval, and sign it
+    Approve(approve::Args),
+    /// Make one MCP call, and say whether it was allowed, denied or held
+    Call(Box<call::Args>),
+    /// Inside a sandbox: the task's key, its warrant and the signing proxy
+    Holder(Box<holder::Args>),
+}
 
 /// Runs the process's command line. No thread is started here, so a command may fork or unshare.
 pub fn main() -> ExitCode {
@@ -40,7 +66,15 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(command: Command) -> Outcome {
-    match command {}
+    match command {
+        Command::Keygen(args) => keygen::run(args),
+        Command::Warrant(command) => warrant::run(command),
+        Command::Provision(args) => provision::run(args),
+        Command::Delegate(args) => delegate::run(args),
+        Command::Approve(args) => approve::run(args),
+        Command::Call(args) => call::run(*args),
+        Command::Holder(args) => holder::run(*args),
+    }
 }
 
 /// Runs an asynchronous command on a runtime of its own.

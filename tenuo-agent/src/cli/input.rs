@@ -1,0 +1,52 @@
+//! Values that several commands take on their command line.
+
+use std::io::{self, Read};
+use std::path::Path;
+use std::time::Duration;
+
+use tenuo::PublicKey;
+
+use crate::keys;
+use crate::text::error_chain;
+use crate::userfile::{self, FileError};
+
+/// A public key, or the name of its file.
+pub fn public_key(argument: &str) -> Result<PublicKey, String> {
+    keys::public_argument(argument).map_err(|error| error_chain(&error).to_string())
+}
+
+/// Seconds, or a span with a unit, up to Tenuo's longest lifetime.
+pub fn lifetime(argument: &str) -> Result<Duration, String> {
+    let argument = argument.trim();
+    let span = argument.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(argument));
+    span.ok()
+        .filter(|span| (1..=tenuo::MAX_WARRANT_TTL_SECS).contains(&span.as_secs()))
+        .ok_or_else(|| "give seconds or a span like 15m, from 1 second to 90 days".into())
+}
+
+/// An item of a list, without the spaces that people put after commas.
+pub fn name(argument: &str) -> Result<String, &'static str> {
+    Some(argument.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("the name is empty")
+}
+
+/// What an argument stands for: itself if `inline`, stdin for `-`, and otherwise the file `FILE` or `@FILE`.
+pub fn bytes(argument: &str, inline: bool, limit: u64) -> Result<Vec<u8>, FileError> {
+    if inline {
+        return Ok(argument.into());
+    }
+    if argument != "-" {
+        return userfile::read(Path::new(argument.strip_prefix('@').unwrap_or(argument)), limit);
+    }
+    let mut bytes = Vec::new();
+    match io::stdin().take(limit + 1).read_to_end(&mut bytes) {
+        Ok(length) if length as u64 > limit => Err(FileError::TooLarge { path: "stdin".into(), limit }),
+        Ok(_) => Ok(bytes),
+        Err(source) => Err(FileError::Read { path: "stdin".into(), source }),
+    }
+}
+
+/// An encoded warrant or approval, or where to read it. No token is as short as a usual file name.
+pub fn token(argument: &str) -> Result<Vec<u8>, FileError> {
+    let inline = argument.len() > 128 && !argument.starts_with(['@', '/']) && !Path::new(argument).exists();
+    bytes(argument, inline, crate::warrant::Chain::MAX_INPUT_BYTES)
+}

@@ -1,0 +1,115 @@
+//! Runs the `openshell` command, which holds the operator's gateway settings and credentials.
+
+use std::ffi::OsString;
+use std::io;
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::process::Command;
+
+use super::policy::{InvalidPolicy, Policy};
+
+/// A sandbox decides how much a command in it prints, so there is a limit.
+const MAX_OUTPUT_BYTES: u64 = 64 << 20;
+pub const TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+pub struct Cli {
+    pub program: OsString,
+    pub gateway_endpoint: Option<String>,
+}
+
+impl Default for Cli {
+    fn default() -> Self {
+        Self { program: "openshell".into(), gateway_endpoint: None }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CliError {
+    #[error("cannot run `{program}`; install OpenShell's CLI, or name it with --openshell")]
+    Start { program: String, source: io::Error },
+    #[error("cannot read the command's output")]
+    Output(#[from] io::Error),
+    #[error("the command did not end within {} seconds", .0.as_secs())]
+    Timeout(Duration),
+    #[error("the command failed: {0}")]
+    Failed(String),
+    #[error("OpenShell gave a policy that cannot be read")]
+    Policy(#[from] InvalidPolicy),
+}
+
+impl Cli {
+    /// The command that runs a program, yet to be appended, inside a sandbox.
+    pub fn exec(&self, sandbox: &str) -> Command {
+        let mut command = self.command();
+        command.args(["sandbox", "exec", "--name", sandbox, "--no-tty", "--"]);
+        command
+    }
+
+    /// A sandbox's effective policy, with its providers' rules. Its lines are those of the export.
+    pub async fn policy(&self, sandbox: &str) -> Result<Policy, CliError> {
+        let mut command = self.command();
+        command.args(["policy", "get", "--full", "-o", "json", "--", sandbox]);
+        Ok(Policy::parse(&capture(command, &[], TIMEOUT).await?.success()?)?)
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(self.gateway_endpoint.iter().flat_map(|endpoint| ["--gateway-endpoint", endpoint]));
+        command
+    }
+}
+
+/// A command that has ended.
+#[derive(Debug)]
+pub struct Captured {
+    /// `None` if a signal ended it.
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Captured {
+    /// Its output, or its complaint.
+    pub fn success(self) -> Result<String, CliError> {
+        if self.status == Some(0) { Ok(self.stdout) } else { Err(self.failure()) }
+    }
+
+    pub fn failure(&self) -> CliError {
+        // OpenShell colours its errors even into a pipe.
+        let complaint = anstream::adapter::strip_str(self.stderr.trim()).to_string();
+        CliError::Failed(format!("{:.2000}", complaint.trim_start_matches("error: ")))
+    }
+}
+
+/// Runs a command with `input` on its stdin, and kills it if it takes too long or prints too much.
+pub async fn capture(mut command: Command, input: &[u8], timeout: Duration) -> Result<Captured, CliError> {
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    let program = command.as_std().get_program().display().to_string();
+    let mut child = command.spawn().map_err(|source| CliError::Start { program, source })?;
+    let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+    let feed = async move {
+        if let Some(mut stdin) = stdin {
+            // A command that ends without reading says why in its status.
+            let _ = stdin.write_all(input).await;
+        }
+        Ok(())
+    };
+    let run = async { tokio::try_join!(feed, read(stdout), read(stderr), child.wait()) };
+    let ((), stdout, stderr, status) =
+        tokio::time::timeout(timeout, run).await.map_err(|_| CliError::Timeout(timeout))??;
+    Ok(Captured { status: status.code(), stdout, stderr })
+}
+
+async fn read(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if let Some(pipe) = pipe {
+        pipe.take(MAX_OUTPUT_BYTES + 1).read_to_end(&mut bytes).await?;
+    }
+    if bytes.len() as u64 > MAX_OUTPUT_BYTES {
+        return Err(io::Error::other("it printed more than 64 MiB"));
+    }
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}

@@ -1,0 +1,123 @@
+//! Turns a sandbox's record of a held call into something that an approver can trust and sign.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde_json::json;
+use tenuo::{ApprovalRequest, PublicKey, SigningKey};
+
+use crate::holder::Pending;
+use crate::keys;
+use crate::mcp::Arguments;
+use crate::text::Printable;
+use crate::warrant::{Chain, ChainError};
+
+const MIN_PREFIX: usize = 8;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ApproveError {
+    #[error("this is not the output of `holder pending --json`")]
+    Listing(#[from] serde_json::Error),
+    #[error("give at least {MIN_PREFIX} hex digits of the request's hash")]
+    ShortPrefix,
+    #[error("no call is waiting for approval")]
+    NonePending,
+    #[error("no waiting call has a hash that starts with {0}; make the call again to renew its request")]
+    NoSuchRequest(String),
+    #[error("several calls match; choose one with --request. The sandbox lists them as:\n{0}")]
+    Several(String),
+    #[error("the record's warrant cannot be read")]
+    Chain(#[from] ChainError),
+    #[error("the record's warrant does not verify to a trusted root")]
+    Untrusted(#[source] tenuo::Error),
+    #[error("the record shows another call or warrant than its hash stands for, so it has been altered")]
+    Altered,
+    #[error("the warrant does not allow this call, with or without approval")]
+    Outside(#[source] tenuo::Error),
+    #[error("key {0} is not one of this warrant's approvers")]
+    NotApprover(String),
+    #[error("cannot sign the approval: {0}")]
+    Sign(String),
+}
+
+/// Reads a list of records, or the file of one.
+pub fn parse_listing(text: &str) -> Result<Vec<Pending>, ApproveError> {
+    if text.trim_start().starts_with('{') {
+        return Ok(vec![serde_json::from_str(text)?]);
+    }
+    Ok(serde_json::from_str(text)?)
+}
+
+/// The record whose hash starts with `prefix`, or else the only one that still lacks approvals.
+pub fn choose(mut records: Vec<Pending>, prefix: Option<&str>) -> Result<Pending, ApproveError> {
+    let prefix = prefix.map(|prefix| prefix.trim().to_ascii_lowercase());
+    match &prefix {
+        Some(prefix) if prefix.len() < MIN_PREFIX => return Err(ApproveError::ShortPrefix),
+        Some(prefix) => records.retain(|record| record.request_hash.starts_with(prefix)),
+        None => records.retain(|record| !record.is_approved()),
+    }
+    if records.len() > 1 {
+        let lines: Vec<_> = records.iter().take(100).map(|record| format!("{record:.200}")).collect();
+        return Err(ApproveError::Several(lines.join("\n")));
+    }
+    records.pop().ok_or(prefix.map_or(ApproveError::NonePending, ApproveError::NoSuchRequest))
+}
+
+/// A call whose hash is known to cover exactly the tool and arguments that are shown, under a trusted
+/// warrant that names the approver.
+#[derive(Debug)]
+pub struct Review<'a> {
+    request: ApprovalRequest,
+    chain: Chain,
+    approver: &'a SigningKey,
+}
+
+impl<'a> Review<'a> {
+    pub fn new(record: Pending, roots: &[PublicKey], approver: &'a SigningKey) -> Result<Self, ApproveError> {
+        let chain = Chain::decode(record.warrant.as_bytes())?;
+        chain.verify(roots).map_err(ApproveError::Untrusted)?;
+        let (request, leaf) = (record.request, chain.leaf());
+        let honest = request.matches_warrant(leaf).unwrap_or(false)
+            && record.request_hash == hex::encode(request.request_hash)
+            && record.tool == request.tool;
+        if !honest {
+            return Err(ApproveError::Altered);
+        }
+        let arguments: Arguments = request.args.clone().into_iter().collect();
+        leaf.check_constraints(&request.tool, &arguments).map_err(ApproveError::Outside)?;
+        if !request.required_approvers.contains(&approver.public_key()) {
+            return Err(ApproveError::NotApprover(keys::to_hex(&approver.public_key())));
+        }
+        Ok(Self { request, chain, approver })
+    }
+
+    pub fn request(&self) -> &ApprovalRequest {
+        &self.request
+    }
+
+    /// The approval, encoded. It is good for one call, for `ttl` or until the warrant expires.
+    pub fn sign(&self, name: &str, ttl: Duration) -> Result<String, ApproveError> {
+        let id = format!("tenuo-agent:{name}");
+        let approval = tenuo::sdk::approve_request(&self.request, self.chain.leaf(), self.approver, id, ttl)
+            .map_err(|error| ApproveError::Sign(error.to_string()))?;
+        tenuo::meta_envelope::encode_approval(&approval)
+            .map_err(|error| ApproveError::Sign(error.to_string()))
+    }
+}
+
+/// Names and values are in JSON, so that none can pass for another line, type or argument.
+impl fmt::Display for Review<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ApprovalRequest { tool, args, request_hash, min_approvals, required_approvers, .. } =
+            &self.request;
+        writeln!(f, "request   {}", hex::encode(request_hash))?;
+        writeln!(f, "warrant   {}", self.chain.leaf().id())?;
+        writeln!(f, "holder    {}", keys::to_hex(self.chain.leaf().authorized_holder()))?;
+        writeln!(f, "needs     {min_approvals} of {} approvers", required_approvers.len())?;
+        write!(f, "tool      {}", Printable(json!(tool)))?;
+        for (name, value) in args {
+            write!(f, "\nargument  {} = {}", Printable(json!(name)), Printable(json!(value)))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,16 @@
+//! Warrant chains as people handle them: read, mint, narrow and describe.
+//!
+//! The operator's commands and the holder share this. The rules themselves are the `tenuo` crate's.
+
+mod capabilities;
+mod chain;
+mod mint;
+mod summary;
+#[cfg(test)]
+mod tests;
+
+pub use capabilities::{Capabilities, InvalidCapabilities, allowed_arguments};
+pub(crate) use chain::token;
+pub use chain::{Chain, ChainError};
+pub use mint::{Gate, Grant, MintError, Narrowing};
+pub use summary::Summary;
