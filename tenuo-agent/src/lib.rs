@@ -3,6 +3,7 @@
 //! It is public for the end-to-end tests and benchmarks, and is not a stable interface.
 
 pub mod cli;
+pub mod confine;
 pub mod holder;
 pub mod keys;
 pub mod mcp;
@@ -10,6 +11,7 @@ pub mod middleware;
 pub mod openshell;
 pub mod operator;
 pub mod paths;
+pub mod preflight;
 pub mod sandbox_id;
 pub mod sys;
 pub mod text;

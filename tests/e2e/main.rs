@@ -3,3 +3,4 @@
 //! Run them with `cargo xtask test`, which gets their tools and the privileges that they need.
 
 mod cli;
+mod preflight;

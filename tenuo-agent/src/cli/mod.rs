@@ -9,6 +9,7 @@ mod holder;
 mod input;
 mod keygen;
 mod output;
+mod preflight;
 mod provision;
 mod remote;
 mod warrant;
@@ -49,6 +50,8 @@ enum Command {
     Call(Box<call::Args>),
     /// Inside a sandbox: the task's key, its warrant and the signing proxy
     Holder(Box<holder::Args>),
+    /// Check that this host can run OpenShell's sandboxes and the fence
+    Preflight(preflight::Args),
 }
 
 /// Runs the process's command line. No thread is started here, so a command may fork or unshare.
@@ -74,6 +77,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Approve(args) => approve::run(args),
         Command::Call(args) => call::run(*args),
         Command::Holder(args) => holder::run(*args),
+        Command::Preflight(args) => preflight::run(args),
     }
 }
 

@@ -2,3 +2,6 @@
 
 pub mod cgroup;
 pub mod netns;
+pub mod privileges;
+pub mod process;
+pub mod seccomp_notify;
