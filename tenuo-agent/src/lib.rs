@@ -12,6 +12,7 @@ pub mod openshell;
 pub mod operator;
 pub mod paths;
 pub mod preflight;
+pub mod proof;
 pub mod sandbox_id;
 pub mod sys;
 pub mod text;

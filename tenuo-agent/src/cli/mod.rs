@@ -9,8 +9,10 @@ mod holder;
 mod input;
 mod keygen;
 mod output;
+mod policy_audit;
 mod preflight;
 mod provision;
+mod register;
 mod remote;
 mod warrant;
 
@@ -35,6 +37,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Print the blocks that attach the middleware to an OpenShell gateway and its sandboxes
+    Register(Box<register::Args>),
     /// Make a key for an issuer, an approver or a policy signer, and print its public key
     Keygen(keygen::Args),
     /// Mint or read a warrant
@@ -70,6 +74,7 @@ pub fn main() -> ExitCode {
 
 fn dispatch(command: Command) -> Outcome {
     match command {
+        Command::Register(args) => register::run(*args),
         Command::Keygen(args) => keygen::run(args),
         Command::Warrant(command) => warrant::run(command),
         Command::Provision(args) => provision::run(args),

@@ -41,6 +41,32 @@ impl HostGlob {
         !self.0.segments.is_empty()
     }
 
+    /// Whether this is sure to match every host that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        let text = other.as_str();
+        if !other.is_wildcard() {
+            return self.matches(text);
+        }
+        if self.as_str().contains('[') || text.contains('[') || text.matches("**").count() > 1 {
+            return self == other;
+        }
+        // Only a `*` of ours can match a `*` of the other, so its text stands for all of its hosts.
+        (1..=self.0.segments.len() + 1)
+            .all(|labels| self.matches(&text.replace("**", &vec!["*"; labels].join("."))))
+    }
+
+    /// Whether some host might match both. It errs towards yes.
+    pub fn may_overlap(&self, other: &Self) -> bool {
+        fn fixed_end(glob: &HostGlob) -> &str {
+            glob.as_str().rsplit(['*', ']']).next().unwrap_or_default()
+        }
+        match (self.is_wildcard(), other.is_wildcard()) {
+            (false, _) => other.matches(self.as_str()),
+            (_, false) => self.matches(other.as_str()),
+            _ => fixed_end(self).ends_with(fixed_end(other)) || fixed_end(other).ends_with(fixed_end(self)),
+        }
+    }
+
     /// The pattern in lower case.
     pub fn as_str(&self) -> &str {
         &self.0.text
@@ -74,6 +100,10 @@ impl FromStr for HostGlob {
         }
         if text.contains('/') {
             return Err(invalid(text, "give only the host, with no scheme or path"));
+        }
+        // A selector would read the brackets as a set of characters, and an endpoint as they stand.
+        if text.contains('[') && !text.contains(['*', ':']) {
+            return Err(invalid(text, "use `*`, or list each name"));
         }
         Glob::new(text.to_ascii_lowercase(), '.').map(Self)
     }
@@ -168,7 +198,31 @@ fn invalid(pattern: &str, reason: &'static str) -> InvalidGlob {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
+
+    fn dotted(labels: &'static [&str]) -> impl Strategy<Value = String> {
+        prop::collection::vec(prop::sample::select(labels), 1..4).prop_map(|labels| labels.join("."))
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), cases: 3000, ..Default::default() })]
+
+        #[test]
+        fn covering_and_overlap_agree_with_matching(
+            a in dotted(&["a", "ab", "*", "a*", "*b", "**"]),
+            b in dotted(&["a", "ab", "*", "a*", "*b", "**"]),
+            hosts in prop::collection::vec(dotted(&["a", "b", "ab"]), 20),
+        ) {
+            let (a, b): (HostGlob, HostGlob) = (a.parse()?, b.parse()?);
+            for host in hosts.iter().filter(|host| b.matches(host)) {
+                prop_assert!(a.matches(host) || !a.covers(&b));
+                prop_assert!(!a.matches(host) || a.may_overlap(&b));
+            }
+        }
+    }
 
     #[test]
     fn hosts_match_by_label_in_any_case() {
