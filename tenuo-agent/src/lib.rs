@@ -2,7 +2,9 @@
 //!
 //! It is public for the end-to-end tests and benchmarks, and is not a stable interface.
 
+pub mod authority;
 pub mod cli;
+pub mod clock;
 pub mod confine;
 pub mod holder;
 pub mod keys;
@@ -13,7 +15,9 @@ pub mod operator;
 pub mod paths;
 pub mod preflight;
 pub mod proof;
+pub mod receipts;
 pub mod sandbox_id;
+pub mod statefile;
 pub mod sys;
 pub mod text;
 pub mod userfile;

@@ -9,11 +9,15 @@ mod holder;
 mod input;
 mod keygen;
 mod output;
+mod policy;
 mod policy_audit;
 mod preflight;
 mod provision;
+mod receipts;
 mod register;
 mod remote;
+mod revoke;
+mod serve;
 mod warrant;
 
 use std::io::IsTerminal;
@@ -39,6 +43,14 @@ pub struct Cli {
 enum Command {
     /// Print the blocks that attach the middleware to an OpenShell gateway and its sandboxes
     Register(Box<register::Args>),
+    /// Serve the warrant middleware to OpenShell, without privileges
+    Serve(Box<serve::Args>),
+    /// Write, sign and check the trust policy
+    Policy(policy::Args),
+    /// Revoke warrants, and with them all that was delegated from them
+    Revoke(revoke::Args),
+    /// Audit a receipt log offline
+    Receipts(receipts::Args),
     /// Make a key for an issuer, an approver or a policy signer, and print its public key
     Keygen(keygen::Args),
     /// Mint or read a warrant
@@ -75,6 +87,10 @@ pub fn main() -> ExitCode {
 fn dispatch(command: Command) -> Outcome {
     match command {
         Command::Register(args) => register::run(*args),
+        Command::Serve(args) => serve::run(*args),
+        Command::Policy(args) => policy::run(args),
+        Command::Revoke(args) => revoke::run(args),
+        Command::Receipts(args) => receipts::run(args),
         Command::Keygen(args) => keygen::run(args),
         Command::Warrant(command) => warrant::run(command),
         Command::Provision(args) => provision::run(args),

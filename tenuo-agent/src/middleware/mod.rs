@@ -1,3 +1,157 @@
 //! OpenShell's supervisor middleware contract, around the `authority`.
+//!
+//! A [`Server`] serves on the listeners that it is handed. It starts no process and binds nothing.
 
+mod admin;
+mod caller;
+mod gateway;
+mod manifest;
+mod metrics;
 pub mod proto;
+mod response;
+mod service;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tenuo::PublicKey;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Identity, ServerTlsConfig};
+
+use crate::authority::{self, Authority, OpenError};
+use crate::receipts::ReceiptError;
+use caller::Callers;
+pub use gateway::Gateway;
+pub use metrics::Metrics;
+use proto::http_response_pre_return_server::HttpResponsePreReturnServer;
+use proto::supervisor_middleware_server::SupervisorMiddlewareServer;
+use service::Service;
+
+/// The name to register the middleware under.
+pub const NAME: &str = "tenuo/authorization";
+pub const DEFAULT_AUDIENCE: &str = "urn:openshell:extension:middleware:tenuo/authorization";
+
+/// Above OpenShell's largest message, so that an oversized body gets a denial and not a transport error.
+const MAX_MESSAGE_BYTES: usize = 5 << 20;
+/// How long calls in progress get to finish at the end.
+const DRAIN: Duration = Duration::from_secs(2);
+
+pub struct Config {
+    pub authority: authority::Settings,
+    pub security: Security,
+    /// The audience in OpenShell's registration of the middleware.
+    pub audience: String,
+}
+
+pub enum Security {
+    /// No TLS and no check of the caller. Only a loopback listener is accepted.
+    InsecureDev,
+    Tls(Box<Credentials>),
+}
+
+/// Our certificate, and what the callers' tokens are checked against.
+#[derive(Clone)]
+pub struct Credentials {
+    pub certificate_pem: Vec<u8>,
+    pub key_pem: Vec<u8>,
+    pub gateway_key: PublicKey,
+    pub gateway_id: String,
+    /// The `kid` that tokens must have, if any.
+    pub key_id: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ServeError {
+    #[error(transparent)]
+    Open(#[from] OpenError),
+    #[error("cannot use the TLS certificate and key; give a PEM chain and its unencrypted PEM key")]
+    Tls(#[source] tonic::transport::Error),
+    #[error(
+        "--insecure-dev checks no caller, so it listens on loopback only; use TLS and the gateway's key for {0}"
+    )]
+    NotLoopback(std::net::SocketAddr),
+    #[error("cannot use the listener")]
+    Listener(#[from] io::Error),
+    #[error("the gRPC server failed")]
+    Transport(#[source] tonic::transport::Error),
+    #[error(transparent)]
+    Receipts(#[from] ReceiptError),
+}
+
+pub struct Server {
+    transport: tonic::transport::Server,
+    service: Service,
+    insecure: bool,
+}
+
+impl Server {
+    /// Loads the policy and the keys, and opens the stores.
+    pub async fn open(config: Config) -> Result<Self, ServeError> {
+        let mut transport = tonic::transport::Server::builder()
+            .max_concurrent_streams(1024)
+            .http2_keepalive_interval(Some(Duration::from_secs(60)));
+        let mut callers = None;
+        if let Security::Tls(credentials) = &config.security {
+            // An error only says that a provider is installed already.
+            let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+            let identity = Identity::from_pem(&credentials.certificate_pem, &credentials.key_pem);
+            let tls = ServerTlsConfig::new().identity(identity).timeout(Duration::from_secs(10));
+            transport = transport.tls_config(tls).map_err(ServeError::Tls)?;
+            callers = Some(Callers::new(credentials, &config.audience));
+        }
+        let insecure = callers.is_none();
+        let authority = Arc::new(Authority::open(config.authority).await?);
+        Ok(Self { transport, service: Service::new(authority, callers, config.audience), insecure })
+    }
+
+    pub fn authority(&self) -> &Arc<Authority> {
+        &self.service.authority
+    }
+
+    pub fn metrics(&self) -> &Arc<Metrics> {
+        &self.service.metrics
+    }
+
+    /// Serves gRPC, and `/live`, `/ready` and `/metrics` on `admin`, until `shutdown` completes.
+    pub async fn serve(
+        mut self,
+        listener: TcpListener,
+        admin: Option<TcpListener>,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), ServeError> {
+        let address = listener.local_addr()?;
+        if self.insecure && !address.ip().to_canonical().is_loopback() {
+            return Err(ServeError::NotLoopback(address));
+        }
+        let (authority, metrics) = (self.authority().clone(), self.metrics().clone());
+        let service = Arc::new(self.service);
+        let requests = SupervisorMiddlewareServer::from_arc(service.clone())
+            .max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let responses =
+            HttpResponsePreReturnServer::from_arc(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let stop = CancellationToken::new();
+        let grpc = self
+            .transport
+            .add_service(requests)
+            .add_optional_service(authority.evaluates_results().then_some(responses))
+            .serve_with_incoming_shutdown(
+                TcpIncoming::from(listener).with_nodelay(Some(true)),
+                stop.cancelled(),
+            );
+        let drained = async {
+            shutdown.await;
+            stop.cancel();
+            tokio::time::sleep(DRAIN).await;
+        };
+        let served = tokio::select! {
+            result = grpc => result.map_err(ServeError::Transport),
+            result = admin::serve(admin, authority.clone(), metrics) => result.map_err(ServeError::Listener),
+            never = authority.upkeep() => match never {},
+            () = drained => Ok(()),
+        };
+        served.and(authority.close().map_err(ServeError::Receipts))
+    }
+}

@@ -1,0 +1,142 @@
+//! Warrant chains whose signatures and links were verified once.
+//!
+//! Only what cannot change is remembered. Trust, lifetime, revocation and expiry are checked on each call.
+
+use std::sync::Arc;
+
+use quick_cache::sync::Cache;
+use tenuo::planes::DEFAULT_CLOCK_TOLERANCE_SECS;
+use tenuo::wire::{self, WarrantStack};
+use tenuo::{ApprovalGateMap, Authorizer, ErrorCode, PublicKey, Warrant, WarrantId, meta_envelope};
+
+use super::Denial;
+use super::decision::Evidence;
+use super::policy::Sandbox;
+
+/// The bound on the cache, by an estimate that errs on the high side.
+const CACHE_BYTES: u64 = 128 << 20;
+
+pub struct Chain {
+    pub root: PublicKey,
+    pub leaf: Warrant,
+    pub leaf_id: String,
+    pub gates: Result<Option<ApprovalGateMap>, ErrorCode>,
+    /// The chain as receipts hold it.
+    pub encoded: Vec<u8>,
+    links: Vec<Link>,
+}
+
+struct Link {
+    id: WarrantId,
+    issued_at: u64,
+    expires_at: u64,
+}
+
+/// What a chain is held against.
+#[derive(Clone, Copy)]
+pub struct Trust<'a> {
+    pub sandbox: &'a Sandbox,
+    pub max_lifetime_secs: u64,
+    pub now: i64,
+}
+
+pub struct ChainCache(Cache<String, Arc<Chain>, Footprint>);
+
+impl ChainCache {
+    pub fn new() -> Self {
+        Self::with_bound(CACHE_BYTES)
+    }
+
+    pub fn with_bound(bytes: u64) -> Self {
+        Self(Cache::with_weighter(1024, bytes, Footprint))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.0.weight()
+    }
+
+    /// The chain in `text`, if it is good now. One that can be read is left in `evidence` either way.
+    pub fn verify(
+        &self,
+        text: &str,
+        trust: Trust<'_>,
+        evidence: &mut Evidence,
+    ) -> Result<Arc<Chain>, Denial> {
+        if let Some(chain) = self.0.get(text) {
+            evidence.chain = Some(chain.clone());
+            chain.check_standing(trust)?;
+            chain.check_dates(trust.now)?;
+            return Ok(chain);
+        }
+        let unreadable =
+            || Denial::invalid("the warrant is not a chain of validly signed warrants of at most 64 KiB");
+        let warrants = WarrantStack(meta_envelope::decode_warrant_chain(text).map_err(|_| unreadable())?);
+        let chain = Arc::new(Chain::new(&warrants).ok_or_else(unreadable)?);
+        evidence.chain = Some(chain.clone());
+        chain.check_standing(trust)?;
+        chain.authorizer().verify_chain_as_of(&warrants.0, trust.now)?;
+        self.0.insert(text.into(), chain.clone());
+        Ok(chain)
+    }
+}
+
+impl Chain {
+    fn new(stack: &WarrantStack) -> Option<Self> {
+        let (root, leaf) = (stack.0.first()?, stack.0.last()?);
+        let link = |it: &Warrant| Link {
+            id: it.id().clone(),
+            issued_at: it.payload.issued_at,
+            expires_at: it.payload.expires_at,
+        };
+        Some(Self {
+            root: root.issuer().clone(),
+            leaf: leaf.clone(),
+            leaf_id: leaf.id().to_string(),
+            gates: leaf.approval_gate_map().map_err(|error| error.code()),
+            encoded: wire::encode_stack(stack).ok()?,
+            links: stack.0.iter().map(link).collect(),
+        })
+    }
+
+    /// Tenuo's verifier, for a chain whose root is already known to be trusted.
+    pub fn authorizer(&self) -> Authorizer {
+        Authorizer::new().with_trusted_root(self.root.clone())
+    }
+
+    fn check_standing(&self, trust: Trust<'_>) -> Result<(), ErrorCode> {
+        if self
+            .links
+            .iter()
+            .any(|link| link.expires_at.saturating_sub(link.issued_at) > trust.max_lifetime_secs)
+        {
+            return Err(ErrorCode::TTLExceeded);
+        }
+        if trust.sandbox.lists.iter().any(|list| self.links.iter().any(|link| list.revokes(&link.id))) {
+            return Err(ErrorCode::WarrantRevoked);
+        }
+        trust.sandbox.trusts(&self.root).then_some(()).ok_or(ErrorCode::UntrustedRoot)
+    }
+
+    fn check_dates(&self, now: i64) -> Result<(), ErrorCode> {
+        let now = now.max(0).cast_unsigned();
+        self.links.iter().try_for_each(|link| match link {
+            _ if now >= link.expires_at => Err(ErrorCode::WarrantExpired),
+            _ if link.issued_at > now + DEFAULT_CLOCK_TOLERANCE_SECS.cast_unsigned() => {
+                Err(ErrorCode::IssuedInFuture)
+            }
+            _ => Ok(()),
+        })
+    }
+}
+
+#[derive(Clone)]
+struct Footprint;
+
+impl quick_cache::Weighter<String, Arc<Chain>> for Footprint {
+    fn weight(&self, text: &String, chain: &Arc<Chain>) -> u64 {
+        // Past its keys and times, a byte of the leaf can decode to a 32-byte value, and a tool to a tree node.
+        let decoded = 32 * chain.leaf.payload_bytes.len().saturating_sub(128)
+            + 2048 * (1 + chain.leaf.payload.tools.len());
+        (text.len() + chain.encoded.len() + decoded) as u64
+    }
+}

@@ -1,0 +1,305 @@
+//! Decides one request: policy, warrant, approvals, replay, revocation and receipt. It knows no transport.
+
+mod chain;
+mod decision;
+pub mod policy;
+mod rate;
+mod reason;
+mod replay;
+mod results;
+mod screen;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+mod warrant;
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use tenuo::PublicKey;
+
+use crate::clock::unix_now;
+use crate::keys::{self, KeyError};
+use crate::mcp::ToolCall;
+use crate::receipts::{self, ReceiptError, Receipts};
+use crate::text::error_chain;
+use chain::{ChainCache, Trust};
+use decision::Evidence;
+pub use decision::{Decision, Outcome, Request, Verdict};
+use policy::{ForwardProof, LivePolicy, Policy, PolicyError, PolicySource, Sandbox};
+pub use rate::DEFAULT_CALLS_PER_SEC;
+use rate::Rate;
+pub use reason::{Denial, Reason};
+use replay::{Claim, Kind, ReplayError, ReplayStore, Spending};
+pub use replay::{DEFAULT_KEY_PREFIX, ValkeySettings};
+use results::Awaited;
+pub use results::{Ending, ResponseHead, ResultWatch, Watching};
+pub use screen::MAX_BODY_BYTES;
+use warrant::{Grant, Verifier};
+
+pub const NO_WEBSOCKETS: &str =
+    "WebSocket is not accepted, since its binary and server frames cannot be inspected";
+
+/// Against the rate limit, a call counts once more for each such time that it takes.
+const SLOW_CALL: Duration = Duration::from_micros(500);
+/// And this much more for each approval, which is remembered for long.
+const CALLS_PER_APPROVAL: u64 = 20;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub policy: PolicySource,
+    /// The only folder that is written, unless the receipts' paths lie outside it.
+    pub state_dir: PathBuf,
+    pub receipt_log: PathBuf,
+    /// Made if it does not exist.
+    pub receipt_key: PathBuf,
+    /// Whether the transport also shows responses.
+    pub evaluate_results: bool,
+    /// `None` keeps replay state in `state_dir`.
+    pub valkey: Option<ValkeySettings>,
+    /// The limit for each sandbox.
+    pub calls_per_sec: Option<NonZeroU32>,
+}
+
+impl Settings {
+    /// The defaults, with the policy taken unsigned.
+    pub fn new(policy: impl Into<PathBuf>, state_dir: impl Into<PathBuf>) -> Self {
+        let state_dir = state_dir.into();
+        Self {
+            policy: PolicySource::new(policy),
+            receipt_log: receipts::default_log(&state_dir),
+            receipt_key: state_dir.join("receipt.key"),
+            state_dir,
+            evaluate_results: false,
+            valkey: None,
+            calls_per_sec: NonZeroU32::new(DEFAULT_CALLS_PER_SEC),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error(transparent)]
+    Policy(#[from] PolicyError),
+    #[error(transparent)]
+    Key(#[from] KeyError),
+    #[error(transparent)]
+    Receipts(#[from] ReceiptError),
+    #[error(transparent)]
+    Replay(#[from] ReplayError),
+}
+
+pub struct Authority {
+    policy: LivePolicy,
+    rate: Rate,
+    verifier: Verifier,
+    replay: ReplayStore,
+    replay_works: AtomicBool,
+    receipts: Receipts,
+    evaluates_results: bool,
+    awaited: Awaited,
+}
+
+/// Figures for monitoring that no single decision shows.
+#[derive(Clone, Copy, Debug)]
+pub struct Gauges {
+    pub policy_version: u64,
+    pub policy_sandboxes: u64,
+    pub policy_reload_failures: u64,
+    pub chain_cache_bytes: u64,
+    pub results_forgotten: u64,
+}
+
+/// A tool call that lacks only the spending of its claims.
+struct Cleared {
+    claims: Vec<Claim>,
+    body: Option<Vec<u8>>,
+}
+
+impl Authority {
+    pub async fn open(settings: Settings) -> Result<Self, OpenError> {
+        let policy = LivePolicy::open(settings.policy, &settings.state_dir, settings.evaluate_results)?;
+        let key = keys::read_or_create_secret(&settings.receipt_key)?;
+        Ok(Self {
+            policy,
+            rate: Rate::new(settings.calls_per_sec),
+            verifier: Verifier::new(ChainCache::new()),
+            receipts: Receipts::open(&settings.receipt_log, &key, settings.evaluate_results)?,
+            replay: ReplayStore::open(&settings.state_dir, settings.valkey.as_ref(), unix_now()).await?,
+            replay_works: AtomicBool::new(true),
+            evaluates_results: settings.evaluate_results,
+            awaited: Awaited::new(),
+        })
+    }
+
+    pub async fn decide(&self, request: &Request<'_>) -> Verdict {
+        self.decide_at(request, unix_now()).await
+    }
+
+    async fn decide_at(&self, request: &Request<'_>, now: i64) -> Verdict {
+        let started = Instant::now();
+        let policy = self.policy.current();
+        let mut decision = Decision::begin(request, now);
+        let sandbox = decision.sandbox.as_ref().and_then(|id| policy.sandbox(id));
+        let mut evidence = Evidence::default();
+        let mut body = None;
+        decision.outcome = match self.check(request, &policy, sandbox, started, &mut decision, &mut evidence)
+        {
+            Ok(None) => Outcome::Passed,
+            Ok(Some(cleared)) => {
+                body = cleared.body;
+                self.spend(cleared.claims, now).await.map_or_else(Outcome::Denied, |()| Outcome::Allowed)
+            }
+            Err(denial) => Outcome::Denied(denial),
+        };
+        self.conclude(&mut decision, &evidence, &policy, sandbox);
+        decision.elapsed = started.elapsed();
+
+        let forwarded = decision.denial().is_none();
+        if forwarded && self.evaluates_results {
+            self.awaited.insert(&decision);
+        }
+        let limited = sandbox.is_some_and(|sandbox| sandbox.entry.max_result_bytes.is_some());
+        Verdict { measure_result: limited && forwarded, body: body.filter(|_| forwarded), decision }
+    }
+
+    /// Every check that changes nothing. `None` lets the request pass without a warrant.
+    fn check(
+        &self,
+        request: &Request<'_>,
+        policy: &Policy,
+        sandbox: Option<&Sandbox>,
+        started: Instant,
+        record: &mut Decision,
+        evidence: &mut Evidence,
+    ) -> Result<Option<Cleared>, Denial> {
+        if policy.is_expired(record.time) {
+            return Err(Denial::failed("policy-expired", "the policy is past its valid_until"));
+        }
+        let sandbox =
+            sandbox.ok_or(Denial::failed("unknown-sandbox", "the policy has no entry for this sandbox"))?;
+        if !self.rate.admit(&sandbox.meter, started) {
+            return Err(Denial::new(
+                Reason::RateLimited,
+                "rate-limited",
+                "the sandbox is over its rate limit",
+            ));
+        }
+        let trust = Trust { sandbox, max_lifetime_secs: policy.max_warrant_lifetime_secs, now: record.time };
+        let authorized = screen::screen(&sandbox.entry, request, record).and_then(|call| {
+            call.map(|call| Ok((self.authorize(&call, trust, evidence)?, call))).transpose()
+        });
+        self.rate.surcharge(&sandbox.meter, (started.elapsed().as_micros() / SLOW_CALL.as_micros()) as u64);
+        let Some((Grant { proof, approvals }, call)) = authorized? else { return Ok(None) };
+
+        let mut claims = if policy.approval_replay_protection { approvals } else { Vec::new() };
+        self.rate.surcharge(&sandbox.meter, CALLS_PER_APPROVAL * claims.len() as u64);
+        if !sandbox.entry.idempotent_tools.contains(&*call.name) {
+            claims.push(if claims.is_empty() { proof } else { proof.vouched_for() });
+        }
+        let strip = request.always_strip || sandbox.entry.forward_proof == ForwardProof::Strip;
+        Ok(Some(Cleared { claims, body: strip.then(|| call.without_envelope()) }))
+    }
+
+    fn authorize(
+        &self,
+        call: &ToolCall<'_>,
+        trust: Trust<'_>,
+        evidence: &mut Evidence,
+    ) -> Result<Grant, Denial> {
+        let unsigned =
+            Denial::new(Reason::MissingWarrant, "authority-missing", "the call has no params._meta.tenuo");
+        let envelope = call.envelope()?.ok_or(unsigned)?;
+        let arguments = call.arguments()?;
+        if trust.sandbox.lists.iter().any(|list| list.is_stale(trust.now)) {
+            return Err(Denial::failed("revocation-state-unavailable", "the revocation list is too old"));
+        }
+        self.verifier.authorize(&envelope, &call.name, &arguments, trust, evidence)
+    }
+
+    async fn spend(&self, claims: Vec<Claim>, now: i64) -> Result<(), Denial> {
+        Err(match self.replay.spend(claims, now).await {
+            Ok(Spending::Spent) => return Ok(()),
+            Ok(Spending::Replayed(Kind::Approval)) => {
+                Denial::new(Reason::ApprovalReplayed, "approval-replayed", "an approval was used before")
+            }
+            Ok(Spending::Replayed(Kind::Proof)) => Denial::new(
+                Reason::PopReplayed,
+                "pop-replayed",
+                "this proof was used before; sign the call again in 30 seconds",
+            ),
+            Ok(Spending::Unknown) => Denial::failed(
+                "replay-state-lost",
+                "the replay store has no record of the time in which this proof or approval could have been used",
+            ),
+            Err(error) => {
+                if self.replay_works.swap(false, Relaxed) {
+                    tracing::error!("denying single-use calls: {}", error_chain(&error));
+                }
+                Denial::failed("replay-store-unavailable", "the replay store is not available")
+            }
+        })
+    }
+
+    /// Every decision ends here. An allow that cannot get its receipt becomes a denial.
+    fn conclude(
+        &self,
+        decision: &mut Decision,
+        evidence: &Evidence,
+        policy: &Policy,
+        sandbox: Option<&Sandbox>,
+    ) {
+        decision.warrant_id = evidence.chain.as_ref().map(|chain| chain.leaf_id.clone());
+        if decision.outcome == Outcome::Allowed {
+            let (payload, label) = decision.to_receipt(evidence, policy, sandbox);
+            decision.receipt = self.receipts.write(payload, label).ok();
+            if decision.receipt.is_none() {
+                decision.outcome =
+                    Outcome::Denied(Denial::failed("evidence-unavailable", "the receipt cannot be written"));
+            }
+        }
+        if let Some(denial) = decision.denial() {
+            let account = sandbox.and(decision.sandbox.as_ref());
+            let receipt = || decision.to_receipt(evidence, policy, sandbox);
+            // A denial that cannot be written is counted, and `upkeep` reports the log's trouble.
+            decision.receipt =
+                self.receipts.write_denial(account, denial.reason.as_str(), receipt).unwrap_or(None);
+        }
+    }
+
+    pub fn policy(&self) -> &LivePolicy {
+        &self.policy
+    }
+
+    pub fn receipt_signer(&self) -> &PublicKey {
+        self.receipts.signer()
+    }
+
+    pub fn evaluates_results(&self) -> bool {
+        self.evaluates_results
+    }
+
+    /// Why this replica should get no calls, if it should not.
+    pub fn readiness(&self) -> Result<(), String> {
+        let checks = [
+            (self.policy.is_fresh(), "the policy file has not loaded lately; the log says why"),
+            (self.replay_works.load(Relaxed), "the replay store is not available"),
+            (self.receipts.is_healthy(), "the receipt log cannot be written"),
+        ];
+        let failed = checks.into_iter().find(|(holds, _)| !holds).map(|(_, problem)| problem.into());
+        failed.or_else(|| self.policy.current().lapse(unix_now())).map_or(Ok(()), Err)
+    }
+
+    pub fn gauges(&self) -> Gauges {
+        let policy = self.policy.current();
+        Gauges {
+            policy_version: policy.version,
+            policy_sandboxes: policy.sandboxes().len() as u64,
+            policy_reload_failures: self.policy.reload_failures(),
+            chain_cache_bytes: self.verifier.chains.bytes(),
+            results_forgotten: self.awaited.evicted(),
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The policy in force, and its replacement by a newer one while calls go on.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+use tenuo::PublicKey;
+
+use super::{Policy, PolicyError, PolicyFile, floors};
+use crate::clock::unix_now;
+use crate::text::error_chain;
+
+/// Where the policy comes from, and what it must meet.
+#[derive(Clone, Debug)]
+pub struct PolicySource {
+    pub path: PathBuf,
+    /// The key that must have signed it, or `None` to take it unsigned.
+    pub signing_key: Option<PublicKey>,
+    /// Whether it may turn `approval_replay_protection` off.
+    pub allow_reusable_approvals: bool,
+    /// How often it is read, besides when its folder changes.
+    pub reload: Duration,
+    /// How long it may fail to load before the agent reports that it is not ready.
+    pub max_stale: Duration,
+}
+
+impl PolicySource {
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self {
+            path: path.into(),
+            signing_key: None,
+            allow_reusable_approvals: false,
+            reload: Duration::from_secs(5),
+            max_stale: Duration::from_secs(30),
+        }
+    }
+}
+
+pub struct LivePolicy {
+    loader: Loader,
+    current: ArcSwap<Policy>,
+    last_read: Mutex<Instant>,
+    reloading: Mutex<Reloading>,
+    failures: AtomicU64,
+}
+
+struct Loader {
+    source: PolicySource,
+    floors: PathBuf,
+    sees_results: bool,
+}
+
+#[derive(Default)]
+struct Reloading {
+    /// Kept until the next reload, so that no call is the one to free a large policy.
+    retired: Option<Arc<Policy>>,
+    last_error: Option<String>,
+}
+
+impl LivePolicy {
+    pub fn open(source: PolicySource, state_dir: &Path, sees_results: bool) -> Result<Self, PolicyError> {
+        // A signed policy is known by its signer, so that an old copy gains nothing from a new name.
+        let identity = match &source.signing_key {
+            Some(key) => key.to_bytes().to_vec(),
+            None => {
+                std::path::absolute(&source.path).unwrap_or_default().into_os_string().into_encoded_bytes()
+            }
+        };
+        let floors = state_dir.join(format!("floors/{}.json", hex::encode(&Sha256::digest(identity)[..8])));
+        let loader = Loader { source, floors, sees_results };
+        let policy = loader.load(&PolicyFile::read(&loader.source.path)?, None)?;
+        Ok(Self {
+            loader,
+            current: ArcSwap::from_pointee(policy),
+            last_read: Mutex::new(Instant::now()),
+            reloading: Mutex::default(),
+            failures: AtomicU64::new(0),
+        })
+    }
+
+    pub fn current(&self) -> Arc<Policy> {
+        self.current.load_full()
+    }
+
+    pub fn source(&self) -> &PolicySource {
+        &self.loader.source
+    }
+
+    pub fn reload_failures(&self) -> u64 {
+        self.failures.load(Relaxed)
+    }
+
+    /// Whether the file has lately held the policy that is in force.
+    pub fn is_fresh(&self) -> bool {
+        self.last_read.lock().elapsed() <= self.source().max_stale
+    }
+
+    /// Puts the file's policy in force. On an error, which is logged, the last good one stays. Blocks.
+    pub fn reload(&self) -> Result<(), PolicyError> {
+        let mut state = self.reloading.lock();
+        state.retired = None;
+        let current = self.current();
+        let result = PolicyFile::read(&self.source().path).and_then(|file| {
+            if file.digest != current.digest {
+                let policy = self.loader.load(&file, Some(&current))?;
+                let (version, sandboxes) = (policy.version, policy.sandboxes().len());
+                state.retired = Some(self.current.swap(Arc::new(policy)));
+                tracing::info!("policy version {version} is in force, with {sandboxes} sandboxes");
+            }
+            *self.last_read.lock() = Instant::now();
+            Ok(())
+        });
+        let error = result.as_ref().err().map(|error| error_chain(error).to_string());
+        if let Some(error) = &error {
+            self.failures.fetch_add(1, Relaxed);
+            if state.last_error.as_ref() != Some(error) {
+                tracing::error!("keeping policy version {}: {error}", current.version);
+            }
+        }
+        state.last_error = error;
+        result
+    }
+}
+
+impl Loader {
+    fn load(&self, file: &PolicyFile, current: Option<&Policy>) -> Result<Policy, PolicyError> {
+        if let Some(key) = &self.source.signing_key {
+            file.verify(key)?;
+        }
+        let policy = file.policy(unix_now())?;
+        if !policy.approval_replay_protection && !self.source.allow_reusable_approvals {
+            let problem =
+                "false lets one approval be used many times; remove it, or pass --allow-reusable-approvals";
+            return Err(PolicyError::Rule { place: "approval_replay_protection".into(), problem });
+        }
+        if let Some((id, _)) =
+            policy.sandboxes().find(|(_, it)| it.entry.max_result_bytes.is_some() && !self.sees_results)
+        {
+            let problem = "max_result_bytes is enforced only with --evaluate-results; add that flag";
+            return Err(PolicyError::Rule { place: format!("sandbox {id}"), problem });
+        }
+        if let Some(current) = current.filter(|current| policy.version <= current.version) {
+            let (what, record) = ("the changed policy".into(), self.floors.clone());
+            return Err(PolicyError::Rollback {
+                what,
+                offered: policy.version,
+                floor: current.version,
+                record,
+            });
+        }
+        floors::raise(&self.floors, &policy, self.source.signing_key.is_none())?;
+        Ok(policy)
+    }
+}

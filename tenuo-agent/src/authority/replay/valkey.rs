@@ -1,0 +1,168 @@
+//! The replay store that replicas share: one script, and so one round trip, on Valkey or Redis.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use redis::aio::{ConnectionManager, ConnectionManagerConfig};
+use redis::cluster::ClusterClient;
+use redis::cluster_async::ClusterConnection;
+use redis::{Client, Script, TlsCertificates};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{Claim, Kind, ReplayError, Spending};
+use crate::clock::rfc3339;
+use crate::statefile::{self, Stored};
+
+pub const DEFAULT_KEY_PREFIX: &str = "tenuo:openshell:approval";
+
+const TIMEOUT: Duration = Duration::from_secs(1);
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+/// Claims are kept this much longer than they are valid, for replicas whose clocks lag.
+const CLOCK_MARGIN_SECS: i64 = 60;
+
+/// Has no `Debug`, since the URLs hold passwords.
+#[derive(Clone)]
+pub struct ValkeySettings {
+    /// One server, or with `cluster` some nodes of a cluster.
+    pub urls: Vec<String>,
+    pub cluster: bool,
+    /// Replicas of one deployment share it.
+    pub key_prefix: String,
+    /// The authority that `rediss://` trusts, in PEM, instead of the system's.
+    pub ca_pem: Option<Vec<u8>>,
+}
+
+pub struct Valkey {
+    connection: Connection,
+    script: Script,
+    /// Starts each key, and puts them all in one slot of a cluster.
+    namespace: String,
+    spare_id: Mutex<String>,
+    seen: Mutex<Seen>,
+    saved: Mutex<Seen>,
+    seen_path: PathBuf,
+    reported_loss: AtomicI64,
+}
+
+#[derive(Clone)]
+enum Connection {
+    Single(ConnectionManager),
+    Cluster(ClusterConnection),
+}
+
+/// The store as this replica last saw it. A store that is behind this has lost something.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Seen {
+    id: String,
+    count: u64,
+}
+
+impl Stored for Seen {
+    const FORMAT: &str = "tenuo-agent.replay-seen.v1";
+}
+
+impl Valkey {
+    pub async fn open(settings: &ValkeySettings, state_dir: &Path, now: i64) -> Result<Self, ReplayError> {
+        let tag = hex::encode(&Sha256::digest(&settings.key_prefix)[..8]);
+        let seen_path = state_dir.join(format!("valkey-{tag}.json"));
+        let seen: Seen = statefile::read(&seen_path)?.unwrap_or_default();
+        let connection =
+            tokio::time::timeout(START_TIMEOUT, connect(settings)).await.or(Err(ReplayError::Timeout))??;
+        let store = Self {
+            connection,
+            script: Script::new(include_str!("spend.lua")),
+            namespace: format!("{{tenuo-{tag}}}:{}:", settings.key_prefix),
+            spare_id: Mutex::new(new_id()),
+            saved: Mutex::new(seen.clone()),
+            seen: Mutex::new(seen),
+            seen_path,
+            reported_loss: AtomicI64::new(0),
+        };
+        store.check(now).await?;
+        Ok(store)
+    }
+
+    pub async fn spend(&self, claims: &[Claim], now: i64) -> Result<Spending, ReplayError> {
+        let seen = self.seen.lock().clone();
+        let mut call = self.script.key(format!("{}store", self.namespace));
+        call.arg(now).arg(&seen.id).arg(seen.count).arg(&*self.spare_id.lock());
+        for claim in claims {
+            call.key(format!("{}{}", self.namespace, const_hex::encode(claim.id)));
+            let keep = (claim.usable_until - now).max(0) + CLOCK_MARGIN_SECS;
+            call.arg(claim.kind == Kind::Approval).arg(claim.made_at).arg(claim.usable_from).arg(keep);
+        }
+        let answer = async {
+            match self.connection.clone() {
+                Connection::Single(mut server) => call.invoke_async(&mut server).await,
+                Connection::Cluster(mut cluster) => call.invoke_async(&mut cluster).await,
+            }
+        };
+        let (verdict, id, count, lost): (i64, String, u64, i64) =
+            tokio::time::timeout(TIMEOUT, answer).await.or(Err(ReplayError::Timeout))??;
+        self.note(Seen { id, count }, lost, now);
+        let replayed = usize::try_from(verdict - 1).ok().and_then(|at| claims.get(at));
+        Ok(match replayed {
+            Some(claim) => Spending::Replayed(claim.kind),
+            None if verdict == 0 => Spending::Spent,
+            None => Spending::Unknown,
+        })
+    }
+
+    /// Lets the store compare itself with what this replica saw, and saves that for the next start.
+    pub async fn check(&self, now: i64) -> Result<(), ReplayError> {
+        let reached = self.spend(&[], now).await;
+        let seen = self.seen.lock().clone();
+        if *self.saved.lock() != seen {
+            let (path, copy) = (self.seen_path.clone(), seen.clone());
+            tokio::task::spawn_blocking(move || statefile::write(&path, &copy)).await??;
+            *self.saved.lock() = seen;
+        }
+        reached.map(drop)
+    }
+
+    fn note(&self, store: Seen, lost: i64, now: i64) {
+        let mut seen = self.seen.lock();
+        if store.id != seen.id {
+            *self.spare_id.lock() = new_id();
+            *seen = store;
+        } else {
+            seen.count = seen.count.max(store.count);
+        }
+        if self.reported_loss.fetch_max(lost, Relaxed) < lost && now - lost < 3600 {
+            tracing::error!(
+                "the replay store lost data at {}; refusing the proofs and approvals that it may have held",
+                rfc3339(lost)
+            );
+        }
+    }
+}
+
+fn new_id() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
+async fn connect(settings: &ValkeySettings) -> Result<Connection, ReplayError> {
+    // An error only says that a provider is installed already.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let certificates =
+        settings.ca_pem.clone().map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) });
+    let mut urls = settings.urls.iter().map(|url| url.trim());
+    if settings.cluster {
+        let mut client =
+            ClusterClient::builder(urls).connection_timeout(TIMEOUT).response_timeout(TIMEOUT).retries(2);
+        if let Some(certificates) = certificates {
+            client = client.certs(certificates);
+        }
+        return Ok(Connection::Cluster(client.build()?.get_async_connection().await?));
+    }
+    let url = urls.next().unwrap_or_default();
+    let client = certificates.map_or_else(|| Client::open(url), |it| Client::build_with_tls(url, it))?;
+    let config = ConnectionManagerConfig::new()
+        .set_number_of_retries(1)
+        .set_connection_timeout(Some(TIMEOUT))
+        .set_response_timeout(Some(TIMEOUT));
+    Ok(Connection::Single(ConnectionManager::new_with_config(client, config).await?))
+}

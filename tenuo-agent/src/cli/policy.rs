@@ -1,0 +1,316 @@
+//! `tenuo-agent policy`
+
+use std::fmt;
+use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use tenuo::SigningKey;
+use url::Url;
+
+use super::exit::{Failure, OrExit, Outcome, Status};
+use super::output::Output;
+use crate::authority::policy::edit::Editor;
+use crate::authority::policy::{ANY, Destination, ForwardProof, Name, Policy, PolicyError, PolicyFile};
+use crate::clock::unix_now;
+use crate::keys;
+use crate::sandbox_id::SandboxId;
+use crate::text::{Printable, error_chain};
+use crate::userfile::FileError;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Start a policy with no sandboxes
+    Init(Init),
+    /// Let a sandbox use an issuer's warrants at an MCP server; what it has already stays
+    Add(Box<Add>),
+    /// Take a sandbox out of the policy
+    Remove(Remove),
+    /// Sign the policy as it is
+    Sign(Sign),
+    /// Say whether a policy is valid, and what is risky in it
+    Check(Check),
+}
+
+/// The flags of every command that changes a policy.
+#[derive(clap::Args)]
+pub struct Target {
+    /// The trust policy
+    #[arg(long, value_name = "FILE")]
+    pub policy: PathBuf,
+    /// Sign the new policy with this secret key
+    #[arg(long, value_name = "FILE")]
+    sign_with: Option<PathBuf>,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(clap::Args)]
+struct Init {
+    #[command(flatten)]
+    target: Target,
+    /// The longest life that any warrant may have
+    #[arg(long, value_name = "SECS", default_value = "3600")]
+    max_warrant_lifetime_secs: NonZeroU64,
+}
+
+#[derive(clap::Args)]
+struct Add {
+    #[command(flatten)]
+    target: Target,
+    /// The sandbox's id, not its name
+    #[arg(long, value_name = "ID")]
+    sandbox_id: SandboxId,
+    /// An issuer's public key, or its file; repeatable
+    #[arg(long, value_name = "KEY")]
+    trusted_root: Vec<String>,
+    /// The MCP server, such as https://mcp.example.com/mcp
+    #[arg(long, value_name = "URL")]
+    mcp: Url,
+    /// The tools that may be called there, or * for all
+    #[arg(long, value_name = "A,B", value_delimiter = ',', required = true)]
+    tools: Vec<Name>,
+    /// Tools whose signed calls may be repeated
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    idempotent: Vec<Name>,
+    /// Whether the server gets the warrant and proof, to check them again [default: strip]
+    #[arg(long, value_enum)]
+    forward_proof: Option<ForwardProof>,
+    /// The longest life that any warrant may have [default: as it is, or 3600]
+    #[arg(long, value_name = "SECS")]
+    max_warrant_lifetime_secs: Option<NonZeroU64>,
+    /// Accepted for tenuo-openshell's sake; tools are single-use unless idempotent
+    #[arg(long, value_delimiter = ',', hide = true)]
+    single_use: Vec<String>,
+}
+
+#[derive(clap::Args)]
+struct Remove {
+    #[command(flatten)]
+    target: Target,
+    /// The sandbox's id
+    #[arg(long, value_name = "ID")]
+    sandbox_id: SandboxId,
+}
+
+#[derive(clap::Args)]
+struct Sign {
+    /// The trust policy
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    /// The secret key; `serve` gets its public key as --policy-signing-key
+    #[arg(long, value_name = "FILE")]
+    key: PathBuf,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(clap::Args)]
+struct Check {
+    /// The trust policy
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    /// The public key, or its file, that must have signed the policy
+    #[arg(long, value_name = "KEY", env = "TENUO_POLICY_SIGNING_KEY")]
+    policy_signing_key: Option<String>,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub fn run(args: Args) -> Outcome {
+    match args.command {
+        Command::Init(args) => init(&args),
+        Command::Add(args) => add(*args),
+        Command::Remove(args) => remove(&args),
+        Command::Sign(args) => sign(&args),
+        Command::Check(args) => check(&args),
+    }
+}
+
+fn init(args: &Init) -> Outcome {
+    let mut editor = Editor::open_or_start(&args.target.policy).or_usage()?;
+    if !editor.is_new() {
+        return Err(format!("{} exists; change it with `policy add`", args.target.policy.display()))
+            .or_usage();
+    }
+    editor.document.max_warrant_lifetime_secs = args.max_warrant_lifetime_secs;
+    args.target.save_and_print(editor)
+}
+
+fn add(args: Add) -> Outcome {
+    let roots = args
+        .trusted_root
+        .iter()
+        .map(|key| keys::public_argument(key))
+        .collect::<Result<Vec<_>, _>>()
+        .or_usage()?;
+    let destination = Destination::from_url(&args.mcp, args.tools.into_iter().collect()).or_usage()?;
+    let mut editor = Editor::open_or_start(&args.target.policy).or_usage()?;
+    if let Some(secs) = args.max_warrant_lifetime_secs {
+        editor.document.max_warrant_lifetime_secs = secs;
+    }
+    let entry = editor.add(args.sandbox_id, &roots, destination);
+    if entry.trusted_roots.is_empty() {
+        return Err("a new sandbox needs --trusted-root").or_usage();
+    }
+    for tool in args.idempotent {
+        if !entry.destinations.iter().any(|destination| destination.serves(&tool.to_string())) {
+            return Err(format!("--idempotent names {tool}, which is not among the sandbox's tools"))
+                .or_usage();
+        }
+        entry.single_use_tools.remove(&tool);
+        entry.idempotent_tools.insert(tool);
+    }
+    entry.forward_proof = args.forward_proof.unwrap_or(entry.forward_proof);
+    args.target.save_and_print(editor)
+}
+
+fn remove(args: &Remove) -> Outcome {
+    let mut editor = Editor::open(&args.target.policy).or_usage()?;
+    if editor.document.sandboxes.remove(&args.sandbox_id).is_none() {
+        return Err(format!("the policy has no sandbox {}", args.sandbox_id)).or_exit(Status::No);
+    }
+    args.target.save_and_print(editor)
+}
+
+fn sign(args: &Sign) -> Outcome {
+    let key = keys::read_secret(&args.key).or_usage()?;
+    let file = PolicyFile::read(&args.policy).or_usage()?;
+    let policy = file.policy(unix_now()).or_usage()?;
+    file.sign(&key).or_usage()?;
+    args.output.print(&Saved::new(&args.policy, policy.version, policy.sandboxes().len(), Some(&key)))?;
+    Ok(Status::Yes)
+}
+
+impl Target {
+    pub fn signer(&self) -> Result<Option<SigningKey>, Failure> {
+        self.sign_with.as_deref().map(keys::read_secret).transpose().or_usage()
+    }
+
+    pub fn save(&self, editor: Editor, signer: Option<&SigningKey>) -> Result<Saved, Failure> {
+        let outdates_signature = editor.is_signed() && signer.is_none();
+        let document = editor.save(signer).or_usage()?;
+        if outdates_signature {
+            tracing::warn!(
+                "the signature no longer matches, so this change has no effect until you run `policy sign`"
+            );
+        }
+        Ok(Saved::new(&self.policy, document.version.get(), document.sandboxes.len(), signer))
+    }
+
+    fn save_and_print(&self, editor: Editor) -> Outcome {
+        self.output.print(&self.save(editor, self.signer()?.as_ref())?)?;
+        Ok(Status::Yes)
+    }
+}
+
+#[derive(Serialize)]
+pub struct Saved {
+    policy: PathBuf,
+    version: u64,
+    sandboxes: usize,
+    signed_by: Option<String>,
+}
+
+impl Saved {
+    fn new(policy: &Path, version: u64, sandboxes: usize, signer: Option<&SigningKey>) -> Self {
+        Self {
+            policy: policy.into(),
+            version,
+            sandboxes,
+            signed_by: signer.map(|key| keys::to_hex(&key.public_key())),
+        }
+    }
+}
+
+impl fmt::Display for Saved {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let signed = self.signed_by.as_ref().map_or("not signed".into(), |key| format!("signed by {key}"));
+        write!(
+            f,
+            "{}: version {}, {}, {signed}",
+            self.policy.display(),
+            self.version,
+            sandboxes(self.sandboxes)
+        )
+    }
+}
+
+fn sandboxes(count: usize) -> String {
+    format!("{count} sandbox{}", if count == 1 { "" } else { "es" })
+}
+
+fn check(args: &Check) -> Outcome {
+    let key = args.policy_signing_key.as_deref().map(keys::public_argument).transpose().or_usage()?;
+    let now = unix_now();
+    let loaded = PolicyFile::read(&args.policy).and_then(|file| {
+        let policy = file.policy(now)?;
+        key.as_ref().map_or(Ok(()), |key| file.verify(key)).map(|()| policy)
+    });
+    let mut report = Checked { signature_checked: key.is_some(), ..Checked::default() };
+    match loaded {
+        Err(error @ PolicyError::File(FileError::Read { .. })) => return Err(error).or_usage(),
+        Err(error) => report.error = Some(error_chain(&error).0),
+        Ok(policy) => {
+            (report.version, report.sandboxes) = (Some(policy.version), Some(policy.sandboxes().len()));
+            (report.error, report.warnings) = (policy.lapse(now), warnings(&policy));
+        }
+    }
+    report.valid = report.error.is_none();
+    args.output.print(&report)?;
+    Ok(report.valid.into())
+}
+
+fn warnings(policy: &Policy) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (id, sandbox) in policy.sandboxes() {
+        let entry = &sandbox.entry;
+        for destination in entry.destinations.iter().filter(|it| it.path == ANY) {
+            warnings.push(format!(
+                "sandbox {id}: any GET or DELETE to {destination} gets credentials without a warrant"
+            ));
+        }
+        for tool in entry.idempotent_tools.iter().map(Name::to_string) {
+            if !entry.destinations.iter().any(|destination| destination.serves(&tool)) {
+                warnings
+                    .push(format!("sandbox {id}: the idempotent tool {tool} is at none of its destinations"));
+            }
+        }
+    }
+    warnings.sort();
+    if !policy.approval_replay_protection {
+        warnings
+            .push("approval_replay_protection is off, so one approval can be used until it expires".into());
+    }
+    warnings
+}
+
+#[derive(Default, Serialize)]
+struct Checked {
+    valid: bool,
+    error: Option<String>,
+    version: Option<u64>,
+    sandboxes: Option<usize>,
+    signature_checked: bool,
+    warnings: Vec<String>,
+}
+
+impl fmt::Display for Checked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.error {
+            Some(error) => write!(f, "invalid: {}", Printable(error))?,
+            None => {
+                let signature = if self.signature_checked { "good" } else { "not checked" };
+                let (version, count) = (self.version.unwrap_or_default(), self.sandboxes.unwrap_or_default());
+                write!(f, "valid: version {version}, {}, signature {signature}", sandboxes(count))?;
+            }
+        }
+        self.warnings.iter().try_for_each(|warning| write!(f, "\nwarning: {}", Printable(warning)))
+    }
+}

@@ -1,0 +1,167 @@
+//! `tenuo-agent receipts`
+
+use std::fmt;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use super::exit::{Failure, OrExit, Outcome, Status};
+use super::output::{Format, Output};
+use crate::receipts::{self, Report, Verification};
+use crate::text::Printable;
+use crate::{keys, paths};
+
+const ENTRIES_PER_UPDATE: u64 = 10_000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Check every signature, link and checkpoint, and name the first bad entry
+    Verify {
+        #[command(flatten)]
+        source: Source,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Print each entry as it is verified; stop with status 1 at the first bad one
+    Export {
+        #[command(flatten)]
+        source: Source,
+        /// How to print each entry
+        #[arg(long, value_enum, default_value = "json", ignore_case = true)]
+        format: Format,
+    },
+}
+
+#[derive(clap::Args)]
+struct Source {
+    /// The log; its rotated segments are found beside it [default: the one in the state folder]
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// The public key, or its file, that must have signed every entry
+    #[arg(long, value_name = "KEY", visible_alias = "key")]
+    verify_with: Option<String>,
+    /// A copy of a checkpoint, which the log must reach; repeatable
+    #[arg(long, value_name = "FILE")]
+    checkpoint: Vec<PathBuf>,
+    /// Accept a log whose earlier entries were archived
+    #[arg(long)]
+    partial: bool,
+}
+
+impl Source {
+    fn verification(self) -> Result<Verification, Failure> {
+        Ok(Verification {
+            log: self.log.unwrap_or_else(|| receipts::default_log(&paths::state_dir())),
+            signer: self.verify_with.as_deref().map(keys::public_argument).transpose().or_usage()?,
+            checkpoints: self.checkpoint,
+            partial: self.partial,
+        })
+    }
+}
+
+pub fn run(args: Args) -> Outcome {
+    match args.command {
+        Command::Verify { source, output } => {
+            let mut progress = Progress::new(true);
+            let report = source.verification()?.run(|_, _| (), |()| progress.step());
+            drop(progress);
+            let report = Shown(report.or_usage()?);
+            output.print(&report)?;
+            Ok(report.0.valid.into())
+        }
+        Command::Export { source, format } => export(&source.verification()?, format),
+    }
+}
+
+fn export(verification: &Verification, format: Format) -> Outcome {
+    let mut progress = Progress::new(!io::stdout().is_terminal());
+    let mut out = BufWriter::new(io::stdout().lock());
+    let mut written = Ok(());
+    let show = |record: Value| if format == Format::Json { record.to_string() } else { row(&record) };
+    let report = verification.run(
+        |place, entry| show(receipts::export(place, entry)),
+        |line| {
+            written = writeln!(out, "{line}");
+            if written.is_ok() { progress.step() } else { ControlFlow::Break(()) }
+        },
+    );
+    match written.and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error).or_unknown(),
+        _ => {}
+    }
+    report.or_usage()?.fault.map_or(Ok(Status::Yes), |fault| Err(fault.to_string()).or_exit(Status::No))
+}
+
+fn row(record: &Value) -> String {
+    let text = |keys: &[&str]| Printable(keys.iter().find_map(|key| record[key].as_str()).unwrap_or("-"));
+    let why = match &record["counts"] {
+        Value::Null => text(&["reason_code", "decision_code"]).to_string(),
+        counts => Printable(counts).to_string(),
+    };
+    let (time, outcome, sandbox) = (text(&["time"]), text(&["outcome"]), text(&["sandbox_id"]));
+    format!("{time}  {outcome:5}  {sandbox}  {}  {}  {why}", text(&["tool", "action"]), text(&["warrant_id"]))
+}
+
+/// A running count on a terminal, which is gone when the work is done.
+struct Progress {
+    entries: u64,
+    visible: bool,
+}
+
+impl Progress {
+    fn new(wanted: bool) -> Self {
+        Self { entries: 0, visible: wanted && io::stderr().is_terminal() }
+    }
+
+    fn step(&mut self) -> ControlFlow<()> {
+        self.entries += 1;
+        if self.visible && self.entries.is_multiple_of(ENTRIES_PER_UPDATE) {
+            eprint!("\r{} entries verified", self.entries);
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if self.visible && self.entries >= ENTRIES_PER_UPDATE {
+            eprint!("\r\x1b[K");
+        }
+    }
+}
+
+#[derive(serde::Serialize)]
+struct Shown(Report);
+
+impl fmt::Display for Shown {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Report { entries, allowed, denied, counted_denials, results, checkpoints, .. } = self.0;
+        if let Some(fault) = &self.0.fault {
+            return write!(f, "invalid: {}\ngood entries before that: {entries}", Printable(fault));
+        }
+        write!(f, "valid: {entries} entries ({allowed} allowed, {denied} denied, {results} results)")?;
+        if counted_denials > 0 {
+            write!(f, ", and {counted_denials} more denials in signed counts")?;
+        }
+        if let Some(key) = &self.0.signer_key {
+            let caveat =
+                if self.0.signer_pinned { "" } else { " (the log's own word; pin it with --verify-with)" };
+            write!(f, "\nsigned by {key}{caveat}")?;
+        }
+        if self.0.torn_tail {
+            write!(f, "\nthe last line is unfinished, and was left out")?;
+        }
+        match checkpoints {
+            0 => write!(f, "\nno checkpoint, so a cut tail would not show"),
+            _ => write!(f, "\ncheckpoints reached: {checkpoints}"),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Signed, hash-chained records of decisions and results, and their offline verification.
+//!
+//! `docs/receipts.md` has the stored formats.
+
+mod budget;
+mod checkpoint;
+mod entry;
+mod export;
+mod files;
+mod label;
+mod log;
+#[cfg(test)]
+mod tests;
+mod verify;
+
+use std::path::{Path, PathBuf};
+
+use tenuo::receipt::ReceiptPayload;
+use tenuo::{PublicKey, SigningKey};
+
+use crate::sandbox_id::SandboxId;
+use crate::statefile::StateError;
+use budget::Budgets;
+pub use entry::{BodyMode, Delivery, Entry, Hash, Payload, ResultPayload};
+pub use export::export;
+pub use label::Label;
+use log::Log;
+pub use verify::{Fault, Place, Report, Verification};
+
+/// The `warrant_chain` of a receipt for a request that had none: an empty CBOR array.
+pub const NO_CHAIN: [u8; 1] = [0x80];
+
+/// The `action` of a receipt that counts denials instead of describing one.
+const COUNTS: &str = "denials";
+
+/// The log that `serve` and `run` write unless they are told another.
+pub fn default_log(state_dir: &Path) -> PathBuf {
+    state_dir.join("receipts/receipts.jsonl")
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReceiptError {
+    #[error(transparent)]
+    State(#[from] StateError),
+    #[error(
+        "the last line of {0} is not a receipt; move the log aside, and look at it with `receipts verify`"
+    )]
+    BadTail(PathBuf),
+    #[error("{0} is signed by another key; give that key as --receipt-key, or start a new --receipt-log")]
+    OtherKey(PathBuf),
+    #[error("cannot encode or sign a receipt")]
+    Signing,
+    #[error("{0} does not exist; name the log with --log")]
+    NoLog(PathBuf),
+    #[error(transparent)]
+    Key(#[from] crate::keys::KeyError),
+}
+
+/// The logs of one running middleware.
+pub struct Receipts {
+    decisions: Log,
+    results: Option<Log>,
+    budgets: Budgets,
+    signer: PublicKey,
+}
+
+impl Receipts {
+    pub fn open(log: &Path, key: &SigningKey, with_results: bool) -> Result<Self, ReceiptError> {
+        let decisions = Log::open(log, key)?;
+        let results =
+            with_results.then(|| Log::open(&log.with_extension("results.jsonl"), key)).transpose()?;
+        Ok(Self { decisions, results, budgets: Budgets::default(), signer: key.public_key() })
+    }
+
+    pub fn signer(&self) -> &PublicKey {
+        &self.signer
+    }
+
+    /// Writes a receipt, and gives its hash.
+    pub fn write(&self, payload: ReceiptPayload, label: Label) -> Result<Hash, ReceiptError> {
+        self.decisions.append(Payload::Decision(payload), label)
+    }
+
+    /// Writes a denial's receipt if `account` has budget left, and otherwise counts it under `reason`.
+    /// Sandboxes that are not in the policy share the account `None`.
+    pub fn write_denial(
+        &self,
+        account: Option<&SandboxId>,
+        reason: &'static str,
+        receipt: impl FnOnce() -> (ReceiptPayload, Label),
+    ) -> Result<Option<Hash>, ReceiptError> {
+        if !self.budgets.has_room(account) {
+            self.budgets.count(account, reason, 1);
+            return Ok(None);
+        }
+        let (payload, label) = receipt();
+        self.budgets.charge(account, payload.warrant_chain.len() + label.len());
+        self.write(payload, label).map(Some).inspect_err(|_| self.budgets.count(account, reason, 1))
+    }
+
+    pub fn write_result(&self, payload: ResultPayload) -> Result<(), ReceiptError> {
+        let Some(log) = &self.results else { return Ok(()) };
+        log.append(Payload::Result(payload), Label::default()).map(drop)
+    }
+
+    /// Whether the last receipt could be written.
+    pub fn is_healthy(&self) -> bool {
+        self.decisions.is_healthy()
+    }
+
+    /// Syncs the logs to disk, and rotates one that is full. Call it about once a second.
+    pub fn sync(&self) -> Result<(), ReceiptError> {
+        self.logs().try_for_each(Log::sync)
+    }
+
+    /// Writes the counted denials, and then a checkpoint of each log.
+    pub fn checkpoint(&self, now: i64) -> Result<(), ReceiptError> {
+        let mut written = Ok(());
+        for (account, counts) in self.budgets.take_counts() {
+            let mut label = Label::default();
+            if let Some(sandbox) = &account {
+                label.push(Label::SANDBOX, sandbox.as_str());
+            }
+            for (reason, count) in &counts {
+                label.push(&format!("{}{reason}", Label::COUNT), &count.to_string());
+            }
+            let payload =
+                ReceiptPayload::deny_before_pop(NO_CHAIN.into(), COUNTS, now, "", "denials-counted");
+            if let Err(error) = self.write(payload, label) {
+                counts.into_iter().for_each(|(reason, n)| self.budgets.count(account.as_ref(), reason, n));
+                written = Err(error);
+            }
+        }
+        written.and(self.logs().try_for_each(|log| log.checkpoint(now)))
+    }
+
+    fn logs(&self) -> impl Iterator<Item = &Log> {
+        std::iter::once(&self.decisions).chain(&self.results)
+    }
+}

@@ -1,0 +1,81 @@
+//! Small JSON files that the agent keeps for itself, each marked with its format's version.
+
+use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::userfile::{self, FileError};
+
+const MAX_BYTES: u64 = 64 << 20;
+
+/// What a state file holds.
+pub trait Stored: Serialize + DeserializeOwned {
+    /// The file's `format` member, such as `tenuo-agent.floors.v1`.
+    const FORMAT: &str;
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StateError {
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error("{path} is damaged, or is not a {format} file; restore it from a backup")]
+    Content { path: PathBuf, format: &'static str, source: Option<serde_json::Error> },
+    #[error("{0} is held by another running agent; give each its own TENUO_STATE_DIR and receipt log")]
+    Locked(PathBuf),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Marked<T> {
+    format: String,
+    #[serde(flatten)]
+    content: T,
+}
+
+/// Reads a state file, or gives `None` if there is none.
+pub fn read<T: Stored>(path: &Path) -> Result<Option<T>, StateError> {
+    let text = match userfile::read_text(path, MAX_BYTES) {
+        Err(FileError::Read { source, .. }) if source.kind() == io::ErrorKind::NotFound => return Ok(None),
+        text => text?,
+    };
+    match serde_json::from_str::<Marked<T>>(&text) {
+        Ok(file) if file.format == T::FORMAT => Ok(Some(file.content)),
+        other => Err(StateError::Content { path: path.into(), format: T::FORMAT, source: other.err() }),
+    }
+}
+
+/// Replaces a state file, durably and all at once.
+pub fn write<T: Stored>(path: &Path, content: &T) -> Result<(), StateError> {
+    let json = serde_json::to_string(&Marked { format: T::FORMAT.into(), content });
+    let json = json.map_err(|error| write_error(path)(error.into()))?;
+    Ok(userfile::replace(path, (json + "\n").as_bytes(), 0o644)?)
+}
+
+/// Takes a lock file, in a folder that is made if need be. The lock lasts as long as the result.
+pub fn lock(path: &Path) -> Result<File, StateError> {
+    let dir = folder_of(path);
+    DirBuilder::new().recursive(true).mode(0o750).create(dir).map_err(write_error(dir))?;
+    let file = open_to_append(path).map_err(write_error(path))?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(StateError::Locked(path.into())),
+        Err(TryLockError::Error(error)) => Err(write_error(path)(error)),
+    }
+}
+
+/// Opens or makes a journal that others than its owner and group cannot read.
+pub fn open_to_append(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).append(true).create(true).mode(0o640).open(path)
+}
+
+/// The folder that holds `path`.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+pub fn write_error(path: &Path) -> impl FnOnce(io::Error) -> StateError {
+    move |source| FileError::Write { path: path.into(), source }.into()
+}
