@@ -3,4 +3,5 @@
 //! Run them with `cargo xtask test`, which gets their tools and the privileges that they need.
 
 mod cli;
+mod holder;
 mod preflight;

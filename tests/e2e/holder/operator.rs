@@ -1,0 +1,160 @@
+//! The operator's commands, through a stand-in for the `openshell` CLI that gives each sandbox a home.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::json;
+use tenuo_tests::{Lab, Run, tools};
+
+use super::*;
+
+/// `filter` changes what the sandbox prints. Everything that crosses is copied to `crossed`.
+fn openshell(lab: &Lab, filter: &str) {
+    let script = format!(
+        r#"#!/bin/bash
+set -o pipefail
+[ "$1 $2 $3 $5 $6" = "sandbox exec --name --no-tty --" ] || exit 64
+export HOME="$PWD/$4" PATH="{}:$PATH"
+shift 6
+echo "Welcome to the sandbox"
+echo "$@" >>crossed
+tee -a crossed | "$@" | {filter} | tee -a crossed
+"#,
+        tools::agent().parent().unwrap().display()
+    );
+    fs::set_permissions(lab.write("openshell", script), fs::Permissions::from_mode(0o755)).unwrap();
+}
+
+fn operate(lab: &Lab, arguments: &str) -> Ran {
+    lab.agent(&format!("{arguments} --openshell ./openshell --format json")).run()
+}
+
+fn call(lab: &Lab, sandbox: &str, call: &str) -> String {
+    outcome(&operate(lab, &format!("call {call} --sandbox {sandbox} --mcp-url {SERVER}")))
+}
+
+#[test]
+fn two_approvers_of_two_let_one_call_through() {
+    let lab = lab_with_keys();
+    let _server = mcp_server(&lab, "");
+    openshell(&lab, "cat");
+    operate(&lab, &format!("provision --sandbox a {DEMO_GRANT} --approver bob.pub --min-approvals 2")).ok();
+    assert_eq!(call(&lab, "a", RESTART), "held holder approval-required");
+
+    let approve = |who: &str| operate(&lab, &format!("approve --sandbox a {}", AS_ANN.replace("ann", who)));
+    assert!(approve("issuer").expect_status(1).stderr.contains("not one of this warrant's approvers"));
+    assert!(approve("ann").ok().stderr.contains(r#"argument  "replicas" = 3"#));
+    assert_eq!(call(&lab, "a", RESTART), "held holder approval-required");
+    approve("bob").ok();
+    assert_eq!(call(&lab, "a", RESTART), "allowed");
+    assert!(approve("bob").expect_status(1).stderr.contains("no call is waiting"));
+    assert_eq!(served(&lab).len(), 1);
+}
+
+#[test]
+fn a_delegation_narrows_and_no_secret_key_crosses() {
+    let lab = lab_with_keys();
+    openshell(&lab, "cat");
+    operate(&lab, &format!("provision --sandbox a {DEMO_GRANT}")).ok();
+    let delegate = |arguments: &str| operate(&lab, &format!("delegate {arguments}"));
+    let child = delegate(
+        r#"--from-sandbox a --to-sandbox b --terminal --capabilities {"read_logs":{"environment":"dev"}}"#,
+    );
+    let child = child.ok().json();
+    assert_eq!(child["tools"], json!({"read_logs": {"service": "payments", "environment": "dev"}}));
+    assert_eq!(call(&lab, "b", READ), "denied holder constraint-violation");
+    assert_eq!(call(&lab, "b", RESTART), "denied holder tool-not-authorized");
+
+    for (arguments, status, cause) in [
+        (
+            r#"--from-sandbox a --to-sandbox b --capabilities {"read_logs":{"environment":"prod"}}"#,
+            1,
+            "only narrow",
+        ),
+        ("--from-sandbox a --to-sandbox b --tools drop_table", 1, "does not grant `drop_table`"),
+        ("--from-sandbox b --to-sandbox c --tools read_logs", 1, "terminal"),
+        ("--from-sandbox a --to-sandbox a --tools read_logs", 2, "same key"),
+        (
+            "--from-sandbox a --to-sandbox b --tools read_logs --sandbox-agent absent",
+            2,
+            "add it to the image",
+        ),
+    ] {
+        let refused = delegate(arguments).expect_status(status);
+        assert!(refused.stderr.contains(cause), "{refused}");
+    }
+    let installed = lab
+        .agent("warrant inspect b/.tenuo/warrant --trusted-root issuer.pub --format json")
+        .run()
+        .ok()
+        .json();
+    assert_eq!((&installed["warrant_id"], &installed["depth"]), (&child["warrant_id"], &json!(2)));
+    lab.agent("warrant inspect b/.tenuo/warrant --trusted-root ann.pub").run().expect_status(1);
+
+    let crossed = fs::read_to_string(lab.path("crossed")).unwrap();
+    for key in ["issuer.key", "a/.tenuo/holder.key", "b/.tenuo/holder.key"] {
+        let secret = tenuo_agent::keys::read_secret(&lab.path(key)).unwrap().secret_key_bytes();
+        assert!(!crossed.contains(&secret.map(|byte| format!("{byte:02x}")).concat()), "{key}");
+    }
+}
+
+#[test]
+fn a_sandbox_that_shows_another_call_than_it_hashed_gets_no_approval() {
+    let lab = lab_with_keys();
+    openshell(&lab, "cat");
+    operate(&lab, &format!("provision --sandbox a {DEMO_GRANT}")).ok();
+    assert_eq!(call(&lab, "a", RESTART), "held holder approval-required");
+
+    openshell(&lab, r#"sed 's/"replicas":3/"replicas":1/g'"#);
+    let refused = operate(&lab, &format!("approve --sandbox a {AS_ANN}")).expect_status(1);
+    assert!(
+        refused.stderr.contains("altered") && !lab.path("a/.tenuo/approvals/approved").exists(),
+        "{refused}"
+    );
+    openshell(&lab, "cat");
+    operate(&lab, &format!("approve --sandbox a {AS_ANN}")).ok();
+}
+
+#[test]
+fn approve_asks_on_a_terminal_and_signs_only_on_yes() {
+    let lab = lab_with_keys();
+    install(&lab, DEMO_GRANT);
+    lab.agent(&format!("call {RESTART} --mcp-url {SERVER}")).run().expect_status(1);
+    lab.write("pending.json", lab.agent("holder pending --json").run().ok().stdout);
+    let approve = || lab.agent(&format!("approve --pending pending.json {}", AS_ANN.replace("--yes", "")));
+    assert!(approve().run().expect_status(2).stderr.contains("--yes"));
+
+    for (answer, status) in [("\n", 1), ("y\n", 0)] {
+        let terminal = nix::pty::openpty(None, None).unwrap();
+        let mut keyboard = fs::File::from(terminal.master);
+        let mut command = approve();
+        command
+            .stdin(terminal.slave.try_clone().unwrap())
+            .stderr(terminal.slave)
+            .stdout(std::process::Stdio::piped());
+        let child = command.spawn().unwrap();
+        drop(command);
+        let mut shown = Vec::new();
+        while !shown.ends_with(b"[y/N] ") {
+            let mut byte = [0];
+            keyboard.read_exact(&mut byte).unwrap();
+            shown.extend(byte);
+        }
+        keyboard.write_all(answer.as_bytes()).unwrap();
+        let output = child.wait_with_output().unwrap();
+        assert_eq!((output.status.code(), output.stdout.is_empty()), (Some(status), status == 1));
+    }
+}
+
+#[test]
+fn no_command_replaces_a_key() {
+    let lab = lab_with_keys();
+    let before = fs::read(lab.path("issuer.key")).unwrap();
+    lab.agent("keygen --out issuer.key").run().expect_status(2);
+    lab.agent("keygen --out new.key --public-out issuer.key").run().expect_status(2);
+    lab.agent(&format!("warrant issue --holder bob.pub {DEMO_GRANT} --out issuer.key"))
+        .run()
+        .expect_status(2);
+    assert!(fs::read(lab.path("issuer.key")).unwrap() == before && !lab.path("new.key").exists());
+}

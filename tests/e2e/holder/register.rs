@@ -1,0 +1,52 @@
+//! `register`, and the policy audit on the command line.
+
+use tenuo_tests::{Lab, Run};
+
+const POLICY: &str = "\
+version: 1
+network_policies:
+  mcp:
+    binaries: [{path: /usr/local/bin/tenuo-agent}]
+    endpoints:
+      - {host: mcp.internal, port: 443, protocol: mcp, enforcement: enforce}
+";
+
+#[test]
+fn the_gateway_block_is_toml_that_keeps_what_was_typed() {
+    let lab = Lab::new();
+    let register = |arguments: &str| lab.agent(&format!("register --only gateway {arguments}")).run();
+    lab.write(
+        "gateway.toml",
+        register(r#"--middleware-endpoint https://tenuo:50051 --ca /a"b\c.pem"#).ok().stdout,
+    );
+    let read = "import json, tomllib; print(json.dumps(tomllib.load(open('gateway.toml', 'rb'))))";
+    let config = lab.command(tenuo_tests::tools::python("current")).args(["-c", read]).run().ok().json();
+    let entry = &config["openshell"]["supervisor"]["middleware"][0];
+    assert_eq!(
+        [&entry["grpc_endpoint"], &entry["tls_ca_cert_path"]],
+        ["https://tenuo:50051", r#"/a"b\c.pem"#]
+    );
+
+    register("--middleware-endpoint http://tenuo:50051").expect_status(2);
+    register("--middleware-endpoint http://tenuo:50051 --insecure-dev").ok();
+}
+
+#[test]
+fn no_block_is_printed_for_a_policy_with_a_way_around_it() {
+    let lab = Lab::new();
+    let register = |policy: &str| {
+        lab.write("policy.yaml", policy);
+        let flags =
+            "--mcp-host MCP.internal --openshell-policy policy.yaml --no-dns --resolve mcp.internal=10.0.0.5";
+        lab.agent(&format!("register --only sandbox {flags}")).run()
+    };
+    let later = "network_middlewares: {redact: {middleware: x, order: 5000, endpoints: {include: ['**']}}}";
+    assert!(register(&format!("{POLICY}{later}")).ok().stdout.contains("order: 5010"));
+
+    let by_address = format!("{POLICY}      - {{host: 10.0.0.5, port: 443, protocol: rest}}");
+    let changed = ["protocol: tcp", "protocol: websocket", "protocol: sql", "tls: skip", "path: /mcp"];
+    for policy in changed.map(|field| POLICY.replace("protocol: mcp", field)).iter().chain([&by_address]) {
+        let refused = register(policy).expect_status(1);
+        assert!(refused.stdout.is_empty() && refused.stderr.contains("fix:"), "{refused}");
+    }
+}
