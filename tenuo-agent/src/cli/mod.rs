@@ -1,5 +1,6 @@
 //! The command line: each submodule parses one command, calls a service and prints.
 
+mod alias;
 mod approve;
 mod call;
 mod delegate;
@@ -72,7 +73,7 @@ enum Command {
 
 /// Runs the process's command line. No thread is started here, so a command may fork or unshare.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::parse_from(alias::arguments());
     tracing_subscriber::fmt()
         .with_env_filter(
             EnvFilter::try_from_env("TENUO_LOG").unwrap_or_else(|_| EnvFilter::new("error,tenuo_agent=info")),

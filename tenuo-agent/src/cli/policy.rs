@@ -10,10 +10,13 @@ use url::Url;
 
 use super::exit::{Failure, OrExit, Outcome, Status};
 use super::output::Output;
+use super::policy_audit::AuditArgs;
 use crate::authority::policy::edit::Editor;
 use crate::authority::policy::{ANY, Destination, ForwardProof, Name, Policy, PolicyError, PolicyFile};
 use crate::clock::unix_now;
 use crate::keys;
+use crate::proof::Verdict;
+use crate::proof::policy::Audit;
 use crate::sandbox_id::SandboxId;
 use crate::text::{Printable, error_chain};
 use crate::userfile::FileError;
@@ -34,8 +37,11 @@ enum Command {
     Remove(Remove),
     /// Sign the policy as it is
     Sign(Sign),
-    /// Say whether a policy is valid, and what is risky in it
+    /// Say whether a policy is valid, and whether an OpenShell policy lets traffic go around it
     Check(Check),
+    /// The same as `keygen`
+    #[command(hide = true)]
+    Keygen(super::keygen::Args),
 }
 
 /// The flags of every command that changes a policy.
@@ -119,12 +125,21 @@ struct Check {
     /// The public key, or its file, that must have signed the policy
     #[arg(long, value_name = "KEY", env = "TENUO_POLICY_SIGNING_KEY")]
     policy_signing_key: Option<String>,
+    /// Audit a sandbox's effective OpenShell policy for ways around the middleware
+    #[arg(long, value_name = "FILE")]
+    openshell_policy: Option<PathBuf>,
+    /// Audit against this sandbox's destinations, instead of all sandboxes'
+    #[arg(long, value_name = "ID", requires = "openshell_policy")]
+    sandbox_id: Option<SandboxId>,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    audit: AuditArgs,
 }
 
 pub fn run(args: Args) -> Outcome {
     match args.command {
+        Command::Keygen(args) => super::keygen::run(args),
         Command::Init(args) => init(&args),
         Command::Add(args) => add(*args),
         Command::Remove(args) => remove(&args),
@@ -260,11 +275,14 @@ fn check(args: &Check) -> Outcome {
         Ok(policy) => {
             (report.version, report.sandboxes) = (Some(policy.version), Some(policy.sandboxes().len()));
             (report.error, report.warnings) = (policy.lapse(now), warnings(&policy));
+            let audit = |path| args.audit.audit_file(path, &policy, args.sandbox_id.as_ref());
+            report.audit = args.openshell_policy.as_deref().map(audit).transpose()?;
         }
     }
     report.valid = report.error.is_none();
+    report.verdict = report.audit.as_ref().map(|audit| audit.verdict);
     args.output.print(&report)?;
-    Ok(report.valid.into())
+    Ok(report.verdict.filter(|_| report.valid).map_or(report.valid.into(), Status::from))
 }
 
 fn warnings(policy: &Policy) -> Vec<String> {
@@ -299,6 +317,11 @@ struct Checked {
     sandboxes: Option<usize>,
     signature_checked: bool,
     warnings: Vec<String>,
+    /// The audit's, repeated here for scripts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    verdict: Option<Verdict>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    audit: Option<Audit>,
 }
 
 impl fmt::Display for Checked {
@@ -311,6 +334,7 @@ impl fmt::Display for Checked {
                 write!(f, "valid: version {version}, {}, signature {signature}", sandboxes(count))?;
             }
         }
-        self.warnings.iter().try_for_each(|warning| write!(f, "\nwarning: {}", Printable(warning)))
+        self.warnings.iter().try_for_each(|warning| write!(f, "\nwarning: {}", Printable(warning)))?;
+        self.audit.iter().try_for_each(|audit| write!(f, "\n{audit}"))
     }
 }

@@ -10,13 +10,13 @@ use url::Url;
 use super::exit::{Failure, OrExit, Outcome, Status};
 use super::output::Output;
 use super::policy_audit::AuditArgs;
+use crate::authority::MAX_BODY_BYTES;
 use crate::openshell::glob::HostGlob;
 use crate::openshell::policy::Policy;
 use crate::proof::Verdict;
 use crate::proof::policy::{Audit, Cause, Mistake, Protected};
 
 const ENTRY: &str = "tenuo-task-authority";
-const MAX_PAYLOAD_BYTES: usize = 262_144;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -125,7 +125,7 @@ impl Args {
             format!("grpc_endpoint = {}", json!(endpoint.as_str().trim_end_matches('/'))),
             transport.or_usage()?,
             format!("audience = {}", json!(audience)),
-            format!("max_payload_bytes = {MAX_PAYLOAD_BYTES}"),
+            format!("max_payload_bytes = {MAX_BODY_BYTES}"),
             "timeout = \"2s\"".into(),
         ]
         .join("\n"))

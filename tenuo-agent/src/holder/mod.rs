@@ -58,6 +58,8 @@ pub struct Holder {
     approvals: Approvals,
     /// The bytes last read and their chain, since decoding verifies a signature for each link.
     decoded: Mutex<Option<(Vec<u8>, Arc<Chain>)>>,
+    /// Recent proofs, so that the next round of a call gets another.
+    proofs: quick_cache::sync::Cache<[u8; 64], ()>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -87,7 +89,13 @@ impl Holder {
     }
 
     fn new(key: SigningKey, files: Files) -> Self {
-        Self { key, approvals: Approvals::new(&files.approvals), files, decoded: Mutex::default() }
+        Self {
+            key,
+            approvals: Approvals::new(&files.approvals),
+            files,
+            decoded: Mutex::default(),
+            proofs: quick_cache::sync::Cache::new(1024),
+        }
     }
 
     pub fn public_key(&self) -> PublicKey {
@@ -146,5 +154,5 @@ impl Holder {
 }
 
 fn now() -> u64 {
-    chrono::Utc::now().timestamp().try_into().unwrap_or(0)
+    crate::clock::unix_now().try_into().unwrap_or(0)
 }

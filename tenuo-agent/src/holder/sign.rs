@@ -50,7 +50,7 @@ impl Holder {
                 error_chain(&error),
             )
         })?;
-        let signature = chain.leaf().sign(&self.key, &call.name, &arguments).map_err(denied)?;
+        let signature = self.prove(chain.leaf(), call, &arguments).map_err(denied)?;
         let (approvals, claimed) = match check {
             Check::Local => self.check(&chain, &call.name, &arguments).map(|taken| (taken.clone(), taken))?,
             Check::None => (vec![], vec![]),
@@ -61,10 +61,25 @@ impl Holder {
         };
         let envelope = TenuoMeta {
             warrant: chain.encoded().into(),
-            signature: BASE64_STANDARD.encode(signature.to_bytes()),
+            signature: BASE64_STANDARD.encode(signature),
             approvals,
         };
         Ok(Signed { body: call.with_envelope(&envelope), claimed })
+    }
+
+    /// A proof covers the tool, the arguments and a 30-second window, and is accepted once. So each further
+    /// round of one call is signed for a neighbouring window, which verifiers accept to allow for skew.
+    fn prove(&self, leaf: &Warrant, call: &ToolCall<'_>, arguments: &Arguments) -> tenuo::Result<[u8; 64]> {
+        let (now, mut proof) = (crate::clock::unix_now(), [0; 64]);
+        for window in [0, -1, 1, 2] {
+            let time = now + window * tenuo::POP_TIMESTAMP_WINDOW_SECS;
+            proof = leaf.sign_with_timestamp(&self.key, &call.name, arguments, Some(time))?.to_bytes();
+            if !call.is_continuation() || !self.proofs.contains_key(&proof) {
+                break;
+            }
+        }
+        self.proofs.insert(proof, ());
+        Ok(proof)
     }
 
     /// Gives the approvals that the call needs, if the warrant allows it now.

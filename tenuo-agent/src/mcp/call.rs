@@ -62,6 +62,11 @@ impl<'a> ToolCall<'a> {
         })
     }
 
+    /// Whether this repeats a call whose server asked for more input, as MCP 2026-07-28 does it.
+    pub fn is_continuation(&self) -> bool {
+        self.params.present("inputResponses").or(self.params.present("requestState")).is_some()
+    }
+
     /// The envelope, or `None` for an unsigned call.
     pub fn envelope(&self) -> Result<Option<Envelope<'a>>, Malformed> {
         let Some(raw) = self.meta.as_ref().and_then(|meta| meta.present("tenuo")) else { return Ok(None) };

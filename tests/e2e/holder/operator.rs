@@ -158,3 +158,13 @@ fn no_command_replaces_a_key() {
         .expect_status(2);
     assert!(fs::read(lab.path("issuer.key")).unwrap() == before && !lab.path("new.key").exists());
 }
+
+#[test]
+fn a_link_stands_in_for_tenuo_openshells_agent() {
+    let lab = lab_with_keys();
+    openshell(&lab, "cat");
+    std::os::unix::fs::symlink(tools::agent(), lab.path("tenuo-openshell-agent")).unwrap();
+    operate(&lab, &format!("provision --sandbox a {DEMO_GRANT} --sandbox-agent ./tenuo-openshell-agent"))
+        .ok();
+    assert!(fs::read_to_string(lab.path("crossed")).unwrap().starts_with("./tenuo-openshell-agent keygen\n"));
+}

@@ -1,5 +1,7 @@
 //! `register`, and the policy audit on the command line.
 
+use std::os::unix::process::CommandExt;
+
 use tenuo_tests::{Lab, Run};
 
 const POLICY: &str = "\
@@ -48,5 +50,40 @@ fn no_block_is_printed_for_a_policy_with_a_way_around_it() {
     for policy in changed.map(|field| POLICY.replace("protocol: mcp", field)).iter().chain([&by_address]) {
         let refused = register(policy).expect_status(1);
         assert!(refused.stdout.is_empty() && refused.stderr.contains("fix:"), "{refused}");
+    }
+}
+
+#[test]
+fn policy_check_gives_the_audits_verdict_as_its_status_without_privileges() {
+    let lab = super::lab_with_keys();
+    let trust = "--policy trust.json --sandbox-id a";
+    lab.agent(&format!(
+        "policy add {trust} --trusted-root issuer.pub --mcp https://mcp.internal/mcp --tools t"
+    ))
+    .run()
+    .ok();
+    let block = lab.agent("register --only sandbox --mcp-host mcp.internal").run().ok().stdout;
+    // The lab has its own mounts, so the system's resolver answers from this file.
+    let hosts = lab.write("hosts", "10.0.0.5 mcp.internal alias.internal\n10.0.0.6 git.internal\n");
+    lab.command("mount").arg("--bind").arg(hosts).arg("/etc/hosts").run().ok();
+    std::fs::copy(tenuo_tests::tools::agent(), lab.path("tenuo-agent")).unwrap();
+
+    for (host, flags, status, verdict) in [
+        ("git.internal", "", 0, "closed"),
+        ("git.internal", "--strict", 1, "open"),
+        ("git.internal", "--resolve git.internal=10.0.0.5", 1, "open"),
+        ("git.internal", "--no-dns", 3, "unknown"),
+        ("alias.internal", "", 1, "open"),
+        ("'*.cdn.internal'", "", 3, "unknown"),
+    ] {
+        lab.write(
+            "policy.yaml",
+            format!("{POLICY}      - {{host: {host}, port: 443, protocol: rest}}\n{block}"),
+        );
+        let arguments = format!("policy check {trust} --openshell-policy policy.yaml {flags} --format json");
+        let mut check = lab.command(lab.path("tenuo-agent"));
+        let report =
+            check.args(arguments.split_whitespace()).uid(65534).gid(65534).run().expect_status(status).json();
+        assert_eq!(report["verdict"], verdict, "{host} {flags}");
     }
 }

@@ -21,10 +21,8 @@ pub use self::names::{Addresses, resolve, resolve_on_sandbox_host};
 pub use self::report::{Audit, Cause, Finding, Mistake, OtherPath, Warning};
 use self::route::Route;
 use super::Verdict;
+use crate::authority::policy::Destination;
 use crate::openshell::policy::{Policy, Unknown};
-
-/// The name under which `register` tells the gateway about the middleware.
-pub const REGISTRATION: &str = "tenuo/authorization";
 
 /// What the audit is asked.
 #[derive(Clone, Debug)]
@@ -38,7 +36,11 @@ pub struct Question {
 
 impl Question {
     pub fn new(protected: impl IntoIterator<Item = Protected>) -> Self {
-        Self { protected: protected.into_iter().collect(), registration: REGISTRATION.into(), strict: false }
+        Self {
+            protected: protected.into_iter().collect(),
+            registration: crate::middleware::NAME.into(),
+            strict: false,
+        }
     }
 }
 
@@ -61,6 +63,12 @@ impl Protected {
     /// The first of an endpoint's ports on which this server is protected.
     fn port_among(&self, ports: &[u16]) -> Option<u16> {
         ports.iter().copied().find(|&port| self.port.is_none_or(|own| own == port))
+    }
+}
+
+impl From<&Destination> for Protected {
+    fn from(destination: &Destination) -> Self {
+        Self::new(&destination.host, Some(destination.port.get()), Some(&destination.path))
     }
 }
 
