@@ -1,6 +1,7 @@
 //! All automation of this repository: `cargo xtask --help`.
 
 mod demo;
+mod ebpf;
 mod host;
 mod test;
 mod tools;
@@ -13,6 +14,8 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Rebuild the committed eBPF object
+    BuildEbpf(ebpf::Args),
     /// Build the agent and run its demo
     Demo(demo::Args),
     /// Build and run the tests
@@ -24,6 +27,7 @@ fn main() -> anyhow::Result<()> {
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     sh.change_dir(sh.current_dir().canonicalize()?);
     match Task::parse() {
+        Task::BuildEbpf(args) => ebpf::run(&sh, args),
         Task::Demo(args) => demo::run(&sh, args),
         Task::Test(args) => test::run(&sh, args),
     }

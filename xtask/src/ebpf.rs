@@ -1,0 +1,69 @@
+//! `cargo xtask build-ebpf`: rebuilds the committed eBPF object with stable Rust.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::{host, tools};
+
+const OBJECT: &str = "tenuo-agent/src/fence/programs.o";
+/// The object's bytes depend on both.
+const RUST: &str = "1.95.0";
+const LINKER: &str = "bpf-linker@0.10.4";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Change nothing: lint the programs, and fail if the committed object differs from their source
+    #[arg(long)]
+    check: bool,
+}
+
+pub fn run(sh: &Shell, args: Args) -> Result<()> {
+    let version = cmd!(sh, "rustc --version").quiet().read()?;
+    ensure!(
+        version.split(' ').nth(1) == Some(RUST),
+        "the object is built with Rust {RUST}, not {version}: run `cargo +{RUST} xtask build-ebpf`"
+    );
+    host::need(sh, &[("cc", "build-essential")])?;
+    cargo(sh, "build")?.run()?;
+    let built = sh.read_binary_file("target/ebpf-build/bpfel-unknown-none/ebpf/fence")?;
+    if !args.check {
+        return Ok(sh.write_file(OBJECT, built)?);
+    }
+    ensure!(built == sh.read_binary_file(OBJECT)?, "{OBJECT} is stale: run `cargo xtask build-ebpf`");
+    Ok(cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?)
+}
+
+fn cargo<'a>(sh: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
+    let linker = tools::cached(sh, "bpf-linker", LINKER, |dir| {
+        Ok(cmd!(sh, "cargo install {LINKER} --locked --debug --root {dir}").env("RUSTFLAGS", "").run()?)
+    })?;
+    let library = standard_library(sh)?;
+    let cargo_home = sh.var("CARGO_HOME").or_else(|_| sh.var("HOME").map(|home| home + "/.cargo"))?;
+    let flags = [
+        format!("-Clinker={}", linker.join("bin/bpf-linker").display()),
+        "-Ctarget-cpu=v3".into(),
+        format!("--remap-path-prefix={}=/src", sh.current_dir().display()),
+        format!("--remap-path-prefix={cargo_home}=/cargo"),
+        format!("--remap-path-prefix={}=/library", library.display()),
+    ];
+    let command = cmd!(sh, "cargo {verb} --locked --package tenuo-ebpf --features kernel --profile ebpf")
+        .args(["--target", "bpfel-unknown-none", "--target-dir", "target/ebpf-build", "-Zbuild-std=core"])
+        // The BPF target has no prebuilt `core`, and building it is not stable yet.
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", library)
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+    Ok(command)
+}
+
+/// The standard library's source: rustup's component, or conda-forge's where rustup cannot get it.
+fn standard_library(sh: &Shell) -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let from_rustup = PathBuf::from(cmd!(sh, "rustc --print sysroot").quiet().read()?).join(LIBRARY);
+    let add = cmd!(sh, "rustup component add rust-src").quiet().ignore_stderr();
+    if from_rustup.exists() || (!sh.path_exists("target/tools/rust-src") && add.run().is_ok()) {
+        return Ok(from_rustup);
+    }
+    Ok(tools::conda(sh, "rust-src", &["--no-deps", &format!("rust-src={RUST}")])?.join(LIBRARY))
+}
