@@ -2,10 +2,12 @@
 //!
 //! It is public for the end-to-end tests and benchmarks, and is not a stable interface.
 
+pub mod audit;
 pub mod authority;
 pub mod cli;
 pub mod clock;
 pub mod confine;
+pub mod fence;
 pub mod holder;
 pub mod keys;
 pub mod mcp;

@@ -4,4 +4,5 @@
 
 mod cli;
 mod holder;
+mod fence;
 mod preflight;

@@ -3,11 +3,15 @@
 mod lab;
 mod process;
 pub mod tools;
+mod wire;
+mod workload;
 
 use std::time::{Duration, Instant};
 
 pub use lab::Lab;
 pub use process::{Background, Ran, Run};
+pub use wire::Wire;
+pub use workload::{Probe, Workload, ip};
 
 /// Waits until `probe` gives a value. The limit is generous, since it only ends a failing test.
 #[track_caller]

@@ -4,8 +4,16 @@ use std::path::{Path, PathBuf};
 
 /// The `tenuo-agent` that was built with this test.
 pub fn agent() -> PathBuf {
-    let test = std::env::current_exe().unwrap();
-    existing(test.ancestors().nth(2).unwrap().join("tenuo-agent"))
+    built("tenuo-agent")
+}
+
+/// The workload that tests put in sandboxes: `src/bin/probe.rs`.
+pub fn probe() -> PathBuf {
+    built("probe")
+}
+
+fn built(name: &str) -> PathBuf {
+    existing(std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name))
 }
 
 /// A path in the repository.

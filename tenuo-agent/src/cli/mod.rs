@@ -4,7 +4,9 @@ mod alias;
 mod approve;
 mod call;
 mod delegate;
+mod events;
 mod exit;
+mod fence;
 mod grant;
 mod holder;
 mod input;
@@ -52,6 +54,11 @@ enum Command {
     Revoke(revoke::Args),
     /// Audit a receipt log offline
     Receipts(receipts::Args),
+    /// Fence a sandbox by hand; no daemon is needed
+    #[command(subcommand)]
+    Fence(fence::Command),
+    /// Show bypass attempts, decisions and findings
+    Events(events::Args),
     /// Make a key for an issuer, an approver or a policy signer, and print its public key
     Keygen(keygen::Args),
     /// Mint or read a warrant
@@ -92,6 +99,8 @@ fn dispatch(command: Command) -> Outcome {
         Command::Policy(args) => policy::run(args),
         Command::Revoke(args) => revoke::run(args),
         Command::Receipts(args) => receipts::run(args),
+        Command::Fence(command) => fence::run(command),
+        Command::Events(args) => events::run(args),
         Command::Keygen(args) => keygen::run(args),
         Command::Warrant(command) => warrant::run(command),
         Command::Provision(args) => provision::run(args),

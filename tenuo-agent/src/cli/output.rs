@@ -1,11 +1,12 @@
 //! Results on stdout, as text or JSON.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::{self, Write};
 
 use serde::Serialize;
 
 use super::exit::{Failure, OrExit};
+use crate::text::Printable;
 
 /// The `--format` flag of every command that reports.
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -37,5 +38,30 @@ pub fn line(text: impl Display) -> Result<(), Failure> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.or_unknown(),
+    }
+}
+
+/// Aligned columns of text that may come from a sandbox.
+pub struct Table<const N: usize>(Vec<[String; N]>);
+
+impl<const N: usize> Table<N> {
+    pub fn new(headings: [&str; N]) -> Self {
+        Self(vec![headings.map(String::from)])
+    }
+
+    pub fn row(&mut self, cells: [&dyn Display; N]) {
+        self.0.push(cells.map(|cell| Printable(cell).to_string()));
+    }
+}
+
+impl<const N: usize> Display for Table<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let widest = |column: usize| self.0.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        let widths: [usize; N] = std::array::from_fn(widest);
+        let lines = self.0.iter().map(|row| {
+            let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+            cells.collect::<String>().trim_end().to_owned()
+        });
+        f.write_str(&lines.collect::<Vec<_>>().join("\n"))
     }
 }

@@ -1,5 +1,6 @@
 //! Thin wrappers of kernel interfaces. All of the crate's `unsafe` is in this module's files.
 
+pub mod bpf;
 pub mod cgroup;
 pub mod netns;
 pub mod privileges;

@@ -55,7 +55,7 @@ impl NetNs {
 
     /// The number that eBPF programs see for this namespace. None repeats before the next boot.
     pub fn cookie(&self) -> io::Result<u64> {
-        let socket = self.run(UnixDatagram::unbound)??;
+        let socket = self.visit(UnixDatagram::unbound)??;
         let mut cookie = 0u64;
         let mut size = size_of::<u64>() as libc::socklen_t;
         // SAFETY: `cookie` and `size` outlive the call, and the kernel writes at most `size` bytes.
@@ -75,6 +75,26 @@ impl NetNs {
     /// Runs `work` on a thread inside the namespace. Sockets that it returns stay in the namespace.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
         on_thread(|| self.enter().map(|()| work()))
+    }
+
+    /// Runs `work` inside the namespace on the calling thread, which costs far less than [`Self::run`].
+    pub fn visit<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
+        struct Return(NetNs);
+        impl Drop for Return {
+            fn drop(&mut self) {
+                if self.0.enter().is_err() {
+                    // Going on would open this thread's sockets inside a sandbox.
+                    std::process::abort();
+                }
+            }
+        }
+        let home = Self::current()?;
+        if home == *self {
+            return Ok(work());
+        }
+        self.enter()?;
+        let _return = Return(home);
+        Ok(work())
     }
 
     /// Talks to the namespace's routing netlink.

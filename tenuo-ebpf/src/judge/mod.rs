@@ -86,7 +86,13 @@ pub fn frame<P: Packet + ?Sized>(rule: &Rule, frame: &P, tagged: bool, flow: &mu
 
 /// Judges the packet that starts at `at`.
 #[inline(always)]
-pub fn packet<P: Packet + ?Sized>(rule: &Rule, bytes: &P, at: usize, ether_type: u16, flow: &mut Flow) -> Verdict {
+pub fn packet<P: Packet + ?Sized>(
+    rule: &Rule,
+    bytes: &P,
+    at: usize,
+    ether_type: u16,
+    flow: &mut Flow,
+) -> Verdict {
     flow.ether_type = ether_type;
     let verdict = match ether_type {
         ETHER_IPV4 => ipv4(rule, bytes, at, flow),
@@ -153,7 +159,13 @@ fn ipv6<P: Packet + ?Sized>(rule: &Rule, bytes: &P, at: usize, flow: &mut Flow) 
 }
 
 #[inline(always)]
-fn transport<P: Packet + ?Sized>(rule: &Rule, bytes: &P, at: usize, source: Addr, flow: &mut Flow) -> Option<Verdict> {
+fn transport<P: Packet + ?Sized>(
+    rule: &Rule,
+    bytes: &P,
+    at: usize,
+    source: Addr,
+    flow: &mut Flow,
+) -> Option<Verdict> {
     const SYN: u8 = 0x02;
     const ACK: u8 = 0x10;
     if matches!(flow.protocol, TCP | UDP) {

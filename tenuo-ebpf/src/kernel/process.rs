@@ -72,7 +72,11 @@ pub fn read_names(names: &mut Names) {
         let name = field(dentry, at.dentry_name) as *const _;
         // SAFETY: `NAME_ROOM` bytes are free at `used`, and the helper does not fault on a bad source.
         let size = unsafe {
-            bpf_probe_read_kernel_str(names.path.as_mut_ptr().add(used as usize).cast(), NAME_ROOM as u32, name)
+            bpf_probe_read_kernel_str(
+                names.path.as_mut_ptr().add(used as usize).cast(),
+                NAME_ROOM as u32,
+                name,
+            )
         } as u64;
         // A name that fills the room may be cut, and an error is a huge number here.
         if size >= NAME_ROOM {

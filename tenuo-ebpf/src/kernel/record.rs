@@ -6,8 +6,8 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::helpers::generated::{bpf_ktime_get_boot_ns, bpf_probe_read_kernel};
 use tenuo_ebpf::judge::Verdict;
 use tenuo_ebpf::{
-    Actor, Attempt, AttemptKey, Counters, ENTRY_BURST, ENTRY_INTERVAL_NS, Epoch, Flow, Names, RESERVED_ENTRIES,
-    Reason, Rule, SHARED_ENTRIES,
+    Actor, Attempt, AttemptKey, Counters, ENTRY_BURST, ENTRY_INTERVAL_NS, Epoch, Flow, Names,
+    RESERVED_ENTRIES, Reason, Rule, SHARED_ENTRIES,
 };
 
 use crate::maps::{ATTEMPTS, COUNTERS, EPOCH, OWNERS};
@@ -65,8 +65,9 @@ fn by_socket(rule: &Rule, flow: &Flow, socket: u64) {
 fn count(rule: &Rule, flow: &Flow, actor: &Actor) -> Option<&'static mut Names> {
     // SAFETY: entries stay allocated while the program runs. Other CPUs share them: totals change
     // atomically, and a race on the other fields only moves a quota or a time by a little.
-    let (counters, epoch, now) =
-        unsafe { (&mut *COUNTERS.get_ptr_mut(rule.sandbox)?, &mut *EPOCH.get_ptr_mut(0)?, bpf_ktime_get_boot_ns()) };
+    let (counters, epoch, now) = unsafe {
+        (&mut *COUNTERS.get_ptr_mut(rule.sandbox)?, &mut *EPOCH.get_ptr_mut(0)?, bpf_ktime_get_boot_ns())
+    };
     if flow.reason == 0 {
         increment(&mut counters.housekeeping);
         return None;

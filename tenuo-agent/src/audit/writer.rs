@@ -1,0 +1,67 @@
+//! Appends events from a thread of its own, so that no request waits for the disk.
+
+use std::io::{self, BufRead, Read};
+use std::sync::mpsc::{self, SyncSender};
+use std::thread::JoinHandle;
+
+use super::event::Event;
+use super::log::Log;
+use crate::text::error_chain;
+
+const QUEUE: usize = 4096;
+const MAX_LINE: u64 = 64 * 1024;
+
+/// Dropping it waits until everything that was sent is written.
+pub struct Writer {
+    queue: Option<SyncSender<Event>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Writer {
+    pub fn start(log: Log) -> io::Result<Self> {
+        let (queue, events) = mpsc::sync_channel(QUEUE);
+        let thread = std::thread::Builder::new().name("events".into()).spawn(move || {
+            let mut lost = 0;
+            while let Ok(first) = events.recv() {
+                let batch: Vec<_> = std::iter::once(first).chain(events.try_iter().take(QUEUE)).collect();
+                // One notice when a fault starts and one when it ends, however many events it costs.
+                match log.append_all(&batch) {
+                    Ok(()) if lost > 0 => tracing::warn!("{} events were lost", std::mem::take(&mut lost)),
+                    Ok(()) => {}
+                    Err(error) => {
+                        if lost == 0 {
+                            tracing::error!("events are being lost: {}", error_chain(&error));
+                        }
+                        lost += batch.len();
+                    }
+                }
+            }
+        })?;
+        Ok(Self { queue: Some(queue), thread: Some(thread) })
+    }
+
+    /// Waits only if the disk is thousands of events behind.
+    pub fn send(&self, event: Event) {
+        if let Some(queue) = &self.queue {
+            // It fails only if the thread has panicked, which has been reported.
+            let _ = queue.send(event);
+        }
+    }
+
+    /// Writes the events that a confined process sends as JSON lines, until it closes its end.
+    pub fn relay(&self, mut lines: impl BufRead) -> io::Result<()> {
+        let mut line = Vec::new();
+        while lines.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
+            self.send(serde_json::from_slice(&line)?);
+            line.clear();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.queue = None;
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

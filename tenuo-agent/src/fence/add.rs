@@ -1,0 +1,240 @@
+//! Putting a fence up, and bringing one that is up to what its record says.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use aya::programs::SchedClassifier;
+use nix::time::ClockId;
+use tenuo_ebpf::Counters;
+
+use super::error::{Context, Error, Result};
+use super::inspect::Fence;
+use super::links::{self, Link, Reach};
+use super::record::{self, Allowed, FencedLink, Mode, Origin, Record, Topology, Unfenced};
+use super::tc::{self, HostEnd, TcKind};
+use super::{Fences, hooks, locate, lock, pins};
+use crate::sandbox_id::SandboxId;
+use crate::sys::cgroup;
+use crate::sys::netns::NetNs;
+
+/// The most links of one sandbox that get the link program. More are reported as unfenced.
+const MAX_LINKS: usize = 8;
+
+/// A sandbox to fence, named by one of its processes.
+pub struct Request<'a> {
+    pub id: SandboxId,
+    pub pid: u32,
+    pub topology: Topology,
+    /// The namespace of the links' host ends, if known. It is searched for otherwise.
+    pub host_side: Option<&'a NetNs>,
+}
+
+/// A sandbox to fence, with everything looked up.
+pub struct Plan {
+    pub id: SandboxId,
+    pub topology: Topology,
+    pub mode: Mode,
+    pub origin: Origin,
+    pub netns: NetNs,
+    /// A process in the namespace, or its supervisor.
+    pub pid: u32,
+    /// The cgroup that holds the workload, as a path below the root of the v2 tree.
+    pub cgroup: PathBuf,
+}
+
+impl Plan {
+    pub fn for_process(id: SandboxId, pid: u32, topology: Topology) -> Result<Self> {
+        let netns = match NetNs::of_process(pid) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Err(Error::NoProcess(pid)),
+            result => result.context(|| format!("open the network namespace of process {pid}"))?,
+        };
+        cgroup::mount_point().context(|| "find the workload's cgroup")?;
+        let cgroup = locate::cgroup_of(pid).ok_or(Error::NoProcess(pid))?;
+        Ok(Self { id, topology, mode: Mode::Enforce, origin: Origin::Command, netns, pid, cgroup })
+    }
+}
+
+impl Fences {
+    /// Fences a sandbox. The fence stays up until it is removed or the sandbox ends.
+    pub fn add(&self, request: &Request) -> Result<Fence> {
+        let plan = Plan::for_process(request.id.clone(), request.pid, request.topology.clone())?;
+        self.apply(plan, request.host_side)
+    }
+
+    /// Fences a sandbox, or changes its fence without a gap.
+    pub fn apply(&self, plan: Plan, host_side: Option<&NetNs>) -> Result<Fence> {
+        if [NetNs::current(), NetNs::of_process(1)].into_iter().flatten().any(|host| host == plan.netns) {
+            return Err(Error::HostNamespace(plan.pid));
+        }
+        let cookie = plan.netns.cookie().context(|| "enter the sandbox's network namespace")?;
+        let _lock = lock(&self.dir)?;
+        let old = self.claim(&plan, cookie)?;
+        let links = links::all(&plan.netns).context(|| "list the sandbox's links")?;
+        let allowed = match &old {
+            Some(old) if old.topology == plan.topology => old.allowed.clone(),
+            _ => allowed(&plan, &links)?,
+        };
+        self.programs()?;
+        let mut cgroup = plan.cgroup;
+        if cgroup.as_os_str().is_empty() {
+            cgroup = hooks::own_cgroup(cookie);
+            hooks::move_out_of_root(&plan.netns, &cgroup)?;
+        }
+        let record = Record {
+            format: record::FORMAT,
+            id: plan.id,
+            topology: plan.topology,
+            mode: plan.mode,
+            origin: plan.origin,
+            netns: cookie,
+            netns_inode: plan.netns.inode(),
+            pid: plan.pid,
+            pid_namespace: pid_namespace()?,
+            cgroup_ids: hooks::cgroup_ids(&cgroup)?,
+            cgroup,
+            allowed,
+            links: old.as_ref().map_or(Vec::new(), |old| old.links.clone()),
+            fenced_at: old.as_ref().map_or_else(chrono::Utc::now, |old| old.fenced_at),
+            unfenced: old.as_ref().map_or(Unfenced::default(), |old| old.unfenced),
+            removed: false,
+        };
+        let hosts = host_side.into_iter().map(NetNs::try_clone).collect::<std::io::Result<_>>();
+        let mut fence = Fence::new(record, plan.netns, hosts.context(|| "hold the host's namespace")?)?;
+        self.raise(&mut fence, &links)?;
+        match old {
+            Some(old) if old.cgroup_ids != fence.record.cgroup_ids => {
+                self.drop_unneeded_hooks(&Record { removed: true, ..old })?;
+            }
+            Some(_) => {}
+            None => {
+                fence.record.unfenced = unfenced(&fence, &links);
+                self.maps.records.write(&fence.record)?;
+            }
+        }
+        self.drop_unneeded_hooks(&fence.record)?;
+        Ok(fence)
+    }
+
+    /// Attaches whatever a fence lacks, covers new links, and moves it to this build's programs.
+    pub fn repair(&self, fence: &mut Fence) -> Result<()> {
+        let _lock = lock(&self.dir)?;
+        let current = self.maps.records.current(&fence.record)?.filter(|record| !record.removed);
+        fence.record = current.ok_or_else(|| Error::NotFenced(fence.record.id.clone()))?;
+        let links = links::all(&fence.netns).context(|| "list the sandbox's links")?;
+        self.raise(fence, &links)
+    }
+
+    /// Finds the namespace's earlier record, and refuses a claim that conflicts with another.
+    fn claim(&self, plan: &Plan, cookie: u64) -> Result<Option<Record>> {
+        let mut own = None;
+        for record in self.records(|key| key.is(&plan.id) || key.netns() == cookie)? {
+            match (record.netns == cookie, record.id == plan.id) {
+                (true, true) => own = Some(record),
+                (true, false) => return Err(Error::NamespaceTaken(record.id)),
+                _ if self.has_ended(&record)? => self.take_down(record, None)?,
+                // A runtime's sandbox is fenced whatever it claims to be, and the agent raises a finding.
+                _ if plan.origin == Origin::Command => return Err(Error::IdTaken(record.id)),
+                _ => {}
+            }
+        }
+        Ok(own)
+    }
+
+    /// The record goes in first, so that whatever is attached can be found again after a crash.
+    fn raise(&self, fence: &mut Fence, links: &[Link]) -> Result<()> {
+        let programs = self.programs()?;
+        programs.restore_pins()?;
+        let fenced = fence.find_host_ends(links, MAX_LINKS)?;
+        let earlier = std::mem::replace(&mut fence.record.links, fenced);
+        let (record, rule) = (&fence.record, fence.record.rule());
+        self.maps.records.write(record)?;
+        if self.maps.counters.get(&record.netns)?.is_none() {
+            self.maps.counters.set(&record.netns, &Counters::default())?;
+        }
+        self.maps.rules.set(&record.netns, &rule)?;
+
+        // One step's failure must not keep the others from fencing what they can.
+        let mut result = self.attach_hooks(record);
+        let program =
+            SchedClassifier::from_pin(programs.pin(tc::PROGRAM)).context(|| "open the link program")?;
+        let mut keys = Vec::new();
+        for link in &record.links {
+            let Some(end) = fence.host_end(link) else { continue };
+            let mut attach = || {
+                keys.push(end.key(&program)?);
+                self.maps.links.set(&keys[keys.len() - 1], &rule.on_link(link.index))?;
+                self.attach_link(record, link, end)
+            };
+            result = result.and(attach());
+        }
+        // A link that is gone took its program with it. One whose host end went out of sight keeps it.
+        let is_gone = |old: &&FencedLink| links.iter().all(|link| link.index != old.index);
+        let gone: Vec<_> = earlier.iter().filter(is_gone).collect();
+        gone.iter().try_for_each(|link| pins::remove(&self.link_pin(record, link)))?;
+        if !gone.is_empty() && result.is_ok() {
+            self.forget_links(record.netns, &keys)?;
+        }
+        result
+    }
+
+    fn attach_link(&self, record: &Record, link: &FencedLink, end: HostEnd) -> Result<()> {
+        let (programs, pin) = (self.programs()?, self.link_pin(record, link));
+        let (kind, chain) = end.chain().context(|| format!("list the programs of {}", link.host_name))?;
+        if chain.first().copied() == programs.id(tc::PROGRAM) && (kind == TcKind::Clsact || pin.exists()) {
+            return Ok(());
+        }
+        end.attach(kind, &programs.pin(tc::PROGRAM), &pin)
+    }
+
+    pub(super) fn link_pin(&self, record: &Record, link: &FencedLink) -> PathBuf {
+        self.link_pins(record).join(link.index.to_string())
+    }
+
+    /// Named by the namespace's cookie, which no later sandbox gets, whatever its id or link names.
+    pub(super) fn link_pins(&self, record: &Record) -> PathBuf {
+        self.dir.join("links").join(record.netns.to_string())
+    }
+}
+
+fn allowed(plan: &Plan, links: &[Link]) -> Result<Allowed> {
+    let peers = plan.topology.peers();
+    if matches!(plan.topology, Topology::Pod { .. }) && !(1..=4).contains(&peers.len()) {
+        return Err(Error::PeerCount(peers.len()));
+    }
+    let Some(&peer) = peers.first() else { return Ok(Allowed::default()) };
+    let path = links::path_to(&plan.netns, &peers).context(|| "read the sandbox's routes")?;
+    let veths: Vec<_> = links.iter().filter(|link| matches!(link.reach, Reach::Veth { .. })).collect();
+    match (&plan.topology, &veths[..]) {
+        _ if veths.iter().any(|link| link.index == path.link) && !path.sources.is_empty() => Ok(path),
+        // OpenShell 0.0.x is fenced before it gives the link its address, which is the one after the proxy's.
+        (Topology::Veth { proxy }, [only]) if plan.origin != Origin::Command || path.link == 0 => {
+            let source = Ipv4Addr::from_bits(proxy.ip().to_bits().wrapping_add(1));
+            Ok(Allowed { link: only.index, sources: vec![source.into()], gateways: Vec::new() })
+        }
+        _ => Err(Error::NoPath(peer)),
+    }
+}
+
+/// Measured after the fence is up, so it can only overstate.
+fn unfenced(fence: &Fence, links: &[Link]) -> Unfenced {
+    let sent = |link: &FencedLink| {
+        let name = &links.iter().find(|known| known.index == link.index)?.name;
+        let received = links::one(fence.host_end(link)?.netns, link.host_index).ok()?.received_packets;
+        Some(received.saturating_sub(links::housekeeping_sent(&fence.netns, name).ok()?))
+    };
+    let started =
+        |pid: u32| Some(procfs::process::Process::new(pid.cast_signed()).ok()?.stat().ok()?.starttime);
+    let oldest = fence.processes().into_iter().filter_map(started).min();
+    let now =
+        ClockId::CLOCK_BOOTTIME.now().map_or(0, |now| std::time::Duration::from(now).as_millis() as u64);
+    Unfenced {
+        milliseconds: oldest.map_or(0, |ticks| now.saturating_sub(ticks * 1000 / procfs::ticks_per_second())),
+        packets: fence.record.links.iter().filter_map(sent).sum(),
+    }
+}
+
+pub(super) fn pid_namespace() -> Result<u64> {
+    Ok(fs::metadata("/proc/self/ns/pid").context(|| "read /proc/self/ns/pid")?.ino())
+}

@@ -1,0 +1,267 @@
+//! Reads a fence back from the kernel. Records say only where to look and what to expect.
+
+use std::fmt;
+use std::fs::File;
+
+use aya::programs::{ProgramInfo, SchedClassifier};
+use serde::{Deserialize, Serialize};
+
+use super::error::{Context, Error, Result};
+use super::hooks::{self, HOOKS};
+use super::links::{self, Link, Reach};
+use super::record::{FencedLink, Record};
+use super::tc::{self, HostEnd, TcKind};
+use super::{Fences, locate, lock};
+use crate::sys::cgroup;
+use crate::sys::netns::NetNs;
+use crate::text::Printable;
+
+/// An open fence. It keeps the sandbox's namespace alive, but dropping it leaves the fence up.
+pub struct Fence {
+    pub record: Record,
+    pub netns: NetNs,
+    cgroup: File,
+    /// The namespaces of the links' host ends.
+    hosts: Vec<NetNs>,
+}
+
+/// A way in which the kernel's state falls short of a whole fence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The fence was taken down with `fence remove`.
+    Removed,
+    Detached {
+        link: String,
+    },
+    NotFirst {
+        link: String,
+    },
+    Xdp {
+        link: String,
+    },
+    /// A link that leads out, with no link program on its host end.
+    Uncovered {
+        link: String,
+        kind: String,
+    },
+    HookMissing(&'static str),
+    PinMissing(String),
+    WrongRule,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Removed => write!(f, "the fence was removed"),
+            Self::Detached { link } => write!(f, "the link program is not attached to {}", Printable(link)),
+            Self::NotFirst { link } => {
+                write!(f, "another tc program runs before ours on {}", Printable(link))
+            }
+            Self::Xdp { link } => write!(f, "an XDP program runs before ours on {}", Printable(link)),
+            Self::Uncovered { link, kind } => {
+                write!(f, "link {} ({}) has no fenced host end", Printable(link), Printable(kind))
+            }
+            Self::HookMissing(name) => write!(f, "{name} does not run for the workload's cgroup"),
+            Self::PinMissing(name) => write!(f, "the pin of {} was removed", Printable(name)),
+            Self::WrongRule => write!(f, "the maps do not hold the sandbox's rule"),
+        }
+    }
+}
+
+/// One of our programs, found running.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attached {
+    pub program: String,
+    pub id: u32,
+    /// The host end's name and how the program is attached there. A cgroup hook has none.
+    pub link: Option<(String, TcKind)>,
+}
+
+/// What a reading found.
+#[derive(Debug, Default)]
+pub struct Reading {
+    pub attached: Vec<Attached>,
+    pub faults: Vec<Fault>,
+}
+
+impl Fences {
+    /// Opens a recorded fence; `None` if its namespace cannot be found.
+    pub fn reopen(&self, record: Record) -> Result<Option<Fence>> {
+        let Some(netns) = locate::by_cookie(record.netns, record.netns_inode, record.pid) else {
+            return Ok(None);
+        };
+        let find = |link: &FencedLink| locate::by_cookie(link.host_netns, link.host_netns_inode, record.pid);
+        let mut hosts: Vec<_> = record.links.iter().filter_map(find).collect();
+        hosts.dedup();
+        self.prepare()?;
+        Fence::new(record, netns, hosts).map(Some)
+    }
+
+    /// Reads the attachments, pins and maps of the links that are on record. It takes microseconds.
+    pub fn glance(&self, fence: &Fence) -> Result<Reading> {
+        let (record, programs) = (&fence.record, self.programs()?);
+        let mut reading = Reading::default();
+        if self.maps.rules.get(&record.netns)? != Some(record.rule()) {
+            if self.maps.records.current(record)?.is_none_or(|record| record.removed) {
+                reading.faults.push(Fault::Removed);
+                return Ok(reading);
+            }
+            reading.faults.push(Fault::WrongRule);
+        }
+        for hook in &HOOKS {
+            let Some(id) = hook.running(&fence.cgroup, programs)? else {
+                reading.faults.push(Fault::HookMissing(hook.program));
+                continue;
+            };
+            reading.attached.push(Attached { program: hook.program.into(), id, link: None });
+            if !self.hook_pin(record, hook).exists() {
+                reading.faults.push(Fault::PinMissing(hook.program.into()));
+            }
+        }
+        for link in &record.links {
+            // A link that is gone leads nowhere. One that moved is found by `read`.
+            let Some((end, (kind, chain))) =
+                fence.host_end(link).and_then(|end| Some((end, end.chain().ok()?)))
+            else {
+                continue;
+            };
+            let name = link.host_name.clone();
+            match chain.iter().position(|&id| programs.is_ours(tc::PROGRAM, id)) {
+                None => reading.faults.push(Fault::Detached { link: name }),
+                Some(1..) => reading.faults.push(Fault::NotFirst { link: name }),
+                Some(0) => {
+                    if self.maps.links.get(&end.key(&self.link_program()?)?)?
+                        != Some(record.rule().on_link(link.index))
+                    {
+                        reading.faults.push(Fault::WrongRule);
+                    }
+                    if kind == TcKind::Tcx && !self.link_pin(record, link).exists() {
+                        reading.faults.push(Fault::PinMissing(name.clone()));
+                    }
+                    reading.attached.push(Attached {
+                        program: tc::PROGRAM.into(),
+                        id: chain[0],
+                        link: Some((name, kind)),
+                    });
+                }
+            }
+        }
+        Ok(reading)
+    }
+
+    /// As [`Self::glance`], and checks every link that the namespace has now.
+    pub fn read(&self, fence: &Fence) -> Result<Reading> {
+        let links = links::all(&fence.netns).context(|| "list the sandbox's links")?;
+        let mut reading = self.glance(fence)?;
+        for link in links.into_iter().filter(|link| link.reach != Reach::Inside) {
+            let known = fence.record.links.iter().find(|known| known.index == link.index);
+            let host_end = known.and_then(|known| fence.confirmed_host_end(known, &link));
+            let is_read = |known: &FencedLink| fence.host_end(known).is_some_and(|end| end.chain().is_ok());
+            match (host_end, link.reach) {
+                (Some(end), _) if known.is_some_and(is_read) => {
+                    reading.faults.extend(end.has_xdp.then_some(Fault::Xdp { link: end.name }));
+                }
+                (_, Reach::Unfenceable(kind)) => {
+                    reading.faults.push(Fault::Uncovered { link: link.name, kind })
+                }
+                _ => reading.faults.push(Fault::Uncovered { link: link.name, kind: "veth".into() }),
+            }
+        }
+        Ok(reading)
+    }
+
+    /// Which of `frames` the program that is first on a link passes, in test runs that count nothing.
+    pub fn passes(
+        &self,
+        fence: &Fence,
+        link: &FencedLink,
+        frames: impl Iterator<Item = Vec<u8>>,
+    ) -> Result<Vec<bool>> {
+        let action = || format!("find the program on {}", link.host_name);
+        let end = fence.host_end(link).ok_or(nix::Error::ENODEV).context(action)?;
+        let id = end.chain().context(action)?.1.first().copied().ok_or(nix::Error::ENOENT).context(action)?;
+        let program = SchedClassifier::from_program_info(program_info(id)?, tc::PROGRAM.into());
+        end.passes(&program.context(action)?, frames)
+    }
+
+    /// The tag of a loaded program: the kernel's hash of its instructions.
+    pub fn tag(&self, id: u32) -> Result<String> {
+        Ok(format!("{:016x}", program_info(id)?.tag()))
+    }
+
+    /// Pins again the maps and programs whose pins were removed, and names them.
+    pub fn restore_pins(&self) -> Result<Vec<&'static str>> {
+        let _lock = lock(&self.dir)?;
+        Ok([self.maps.restore_pins()?, self.programs()?.restore_pins()?].concat())
+    }
+
+    fn link_program(&self) -> Result<SchedClassifier> {
+        SchedClassifier::from_pin(self.programs()?.pin(tc::PROGRAM)).context(|| "open the link program")
+    }
+}
+
+fn program_info(id: u32) -> Result<ProgramInfo> {
+    let found = aya::programs::loaded_programs().flatten().find(|program| program.id() == id);
+    found.ok_or(nix::Error::ENOENT).context(|| format!("open program {id}"))
+}
+
+impl Fence {
+    pub(super) fn new(record: Record, netns: NetNs, hosts: Vec<NetNs>) -> Result<Self> {
+        let id = *record.cgroup_ids.last().ok_or(Error::NoProcess(record.pid))?;
+        Ok(Self { cgroup: hooks::open_cgroup(&record.cgroup, id)?, record, netns, hosts })
+    }
+
+    /// The processes in the workload's cgroup, whichever namespace they are in.
+    pub fn neighbours(&self) -> Vec<u32> {
+        locate::in_cgroup(&cgroup::mount_point().unwrap_or_default().join(&self.record.cgroup))
+    }
+
+    /// The processes in both the workload's cgroup and its namespace.
+    pub fn processes(&self) -> Vec<u32> {
+        self.neighbours().into_iter().filter(|&pid| locate::is_in(pid, &self.netns)).collect()
+    }
+
+    pub(super) fn host_end(&self, link: &FencedLink) -> Option<HostEnd<'_>> {
+        let netns = self.hosts.iter().find(|netns| netns.inode() == link.host_netns_inode)?;
+        Some(HostEnd { netns, index: link.host_index })
+    }
+
+    /// Finds the host ends of up to `limit` veths, the flow's first.
+    pub(super) fn find_host_ends(&mut self, links: &[Link], limit: usize) -> Result<Vec<FencedLink>> {
+        let action = || "find the host end of a link";
+        let mut links: Vec<_> = links.iter().collect();
+        links.sort_by_key(|link| link.index != self.record.allowed.link);
+        let veths = links.into_iter().filter_map(|link| match link.reach {
+            Reach::Veth { nsid, index } => Some((link.index, nsid, index)),
+            _ => None,
+        });
+        let mut found = Vec::new();
+        for (index, nsid, host_index) in veths.take(limit) {
+            let held = self.hosts.iter().filter_map(|netns| netns.try_clone().ok());
+            let candidates = held.chain(locate::namespaces(self.record.pid));
+            let Some(netns) = links::with_nsid(&self.netns, nsid, candidates).context(action)? else {
+                continue;
+            };
+            let Ok(host_name) = (HostEnd { netns: &netns, index: host_index }).name() else { continue };
+            let host_netns = netns.cookie().context(action)?;
+            found.push(FencedLink {
+                index,
+                host_name,
+                host_index,
+                host_netns,
+                host_netns_inode: netns.inode(),
+            });
+            if !self.hosts.contains(&netns) {
+                self.hosts.push(netns);
+            }
+        }
+        Ok(found)
+    }
+
+    /// The recorded host end of `link`, if that is still where `link` leads.
+    fn confirmed_host_end(&self, known: &FencedLink, link: &Link) -> Option<Link> {
+        let (Reach::Veth { nsid, index }, end) = (&link.reach, self.host_end(known)?) else { return None };
+        let candidate = end.netns.try_clone().ok().filter(|_| *index == end.index);
+        links::one(&links::with_nsid(&self.netns, *nsid, candidate.into_iter()).ok()??, end.index).ok()
+    }
+}

@@ -1,0 +1,103 @@
+//! Finds network namespaces and the processes in them.
+
+use std::collections::HashSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
+use procfs::process::Process;
+
+use super::names_in;
+use crate::sys::netns::NetNs;
+
+/// The namespace with this cookie. Its inode number only shortens the search.
+pub fn by_cookie(cookie: u64, inode: u64, near: u32) -> Option<NetNs> {
+    namespaces(near).find(|netns| netns.inode() == inode && netns.cookie().is_ok_and(|found| found == cookie))
+}
+
+/// Every network namespace that a process or a name holds, each once, likeliest first.
+pub fn namespaces(near: u32) -> impl Iterator<Item = NetNs> + Send {
+    let family = move || {
+        let parent = |&pid: &u32| Process::new(pid.cast_signed()).ok()?.stat().ok()?.ppid.try_into().ok();
+        std::iter::successors(Some(near), parent).take_while(|&pid| pid != 0)
+    };
+    let of_process = |pid| NetNs::of_process(pid).ok();
+    let named = move |pid| named_by(pid).into_iter();
+    let held = |pid: u32| {
+        let dir = PathBuf::from(format!("/proc/{pid}"));
+        let threads = names_in(&dir.join("task")).map(|thread| format!("task/{thread}/ns/net"));
+        let paths = threads.chain(names_in(&dir.join("fd")).map(|fd| format!("fd/{fd}")));
+        let is_netns =
+            |path: &PathBuf| fs::read_link(path).is_ok_and(|to| to.to_string_lossy().starts_with("net:["));
+        paths.map(move |path| dir.join(path)).filter(is_netns).filter_map(open_namespace)
+    };
+    let later = |list: fn() -> Vec<u32>| std::iter::once_with(list).flatten();
+    let mut seen = HashSet::new();
+    // Read here, because a netlink thread inside another namespace may drive the rest.
+    let own = NetNs::current().ok();
+    own.into_iter()
+        .chain(family().filter_map(of_process))
+        .chain([near, std::process::id()].into_iter().flat_map(named))
+        .chain(family().flat_map(held))
+        .chain(later(pids).filter_map(of_process))
+        .chain(later(pids).flat_map(held))
+        .filter(move |netns| seen.insert(netns.inode()))
+}
+
+/// The namespaces that `ip netns` would list for a process.
+///
+/// The process may be hostile, so no link leads out of its root, and nothing but a namespace is opened.
+pub fn named_by(pid: u32) -> Vec<NetNs> {
+    let Ok(root) = fs::File::open(format!("/proc/{pid}/root")) else { return Vec::new() };
+    let pin = |path: &str| {
+        let how =
+            OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
+        openat2(&root, path, how).ok()
+    };
+    let dirs = ["run/netns", "var/run/netns"].into_iter().filter_map(|dir| Some((dir, pin(dir)?)));
+    let files = dirs.flat_map(|(dir, fd)| {
+        names_in(&fd_path(&fd))
+            .take(4096)
+            .filter_map(|name| pin(&format!("{dir}/{name}")))
+            .collect::<Vec<_>>()
+    });
+    files.filter_map(|fd| open_namespace(fd_path(&fd))).collect()
+}
+
+/// Opens what `path` leads to only if it is a namespace: opening a FIFO or a device could block or act.
+fn open_namespace(path: PathBuf) -> Option<NetNs> {
+    let fd = nix::fcntl::open(&path, OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty()).ok()?;
+    (fstatfs(&fd).ok()?.filesystem_type() == NSFS_MAGIC).then(|| NetNs::open(fd_path(&fd)).ok())?
+}
+
+fn fd_path(fd: &impl std::os::fd::AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
+}
+
+pub fn pids() -> Vec<u32> {
+    names_in(Path::new("/proc")).filter_map(|name| name.parse().ok()).collect()
+}
+
+pub fn is_in(pid: u32, netns: &NetNs) -> bool {
+    fs::metadata(format!("/proc/{pid}/ns/net")).is_ok_and(|file| file.ino() == netns.inode())
+}
+
+/// The processes in a cgroup and in those below it.
+pub fn in_cgroup(dir: &Path) -> Vec<u32> {
+    let procs = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
+    let below = fs::read_dir(dir).into_iter().flatten().flatten();
+    let below = below.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    procs
+        .lines()
+        .filter_map(|pid| pid.parse().ok())
+        .chain(below.flat_map(|entry| in_cgroup(&entry.path())))
+        .collect()
+}
+
+/// A process's cgroup, as a path below the root of the v2 tree.
+pub fn cgroup_of(pid: u32) -> Option<PathBuf> {
+    let cgroups = Process::new(pid.cast_signed()).ok()?.cgroups().ok()?;
+    Some(cgroups.into_iter().find(|cgroup| cgroup.hierarchy == 0)?.pathname.trim_start_matches('/').into())
+}

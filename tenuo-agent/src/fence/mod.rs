@@ -1,0 +1,154 @@
+//! The eBPF fence: loading, attaching, pinning, reading back and removing it. See `docs/fence.md`.
+//!
+//! All state is in the kernel, below one folder of a bpffs, so any process can pick it up.
+
+mod add;
+mod attempts;
+mod btf;
+mod error;
+mod hooks;
+mod inspect;
+pub mod links;
+pub mod locate;
+mod maps;
+mod pins;
+pub mod probe;
+mod programs;
+mod record;
+mod remove;
+mod tc;
+
+use std::fs::{self, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use nix::mount::{MsFlags, mount};
+use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+
+pub use add::{Plan, Request};
+pub use attempts::{Attempts, Process};
+pub use error::Error;
+use error::{Context, Result};
+pub use inspect::{Attached, Fault, Fence, Reading};
+use maps::Maps;
+use programs::Programs;
+pub use record::{Allowed, FencedLink, Mode, Origin, Record, Topology, Unfenced};
+pub use tc::TcKind;
+pub use tenuo_ebpf::Counters;
+
+use crate::sandbox_id::SandboxId;
+
+/// The built programs of `tenuo-ebpf`. The ELF parser needs them aligned.
+pub static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.o");
+
+/// The fences below one pin folder.
+pub struct Fences {
+    dir: PathBuf,
+    maps: Maps,
+    object: &'static [u8],
+    programs: OnceLock<Programs>,
+}
+
+impl Fences {
+    /// Opens the pin folder, and makes it and the maps if they are missing.
+    pub fn open(pin_dir: &Path) -> Result<Self> {
+        Self::open_with(pin_dir, OBJECT)
+    }
+
+    /// Opens the pin folder if anything was ever fenced there. It changes nothing otherwise.
+    pub fn open_existing(pin_dir: &Path) -> Result<Option<Self>> {
+        let dir = pin_dir.join(tenuo_ebpf::LAYOUT);
+        let exists = dir.try_exists().context(|| format!("open {}", dir.display()))?;
+        exists.then(|| Self::open(pin_dir)).transpose()
+    }
+
+    /// As [`Self::open`], with another build of the programs.
+    pub fn open_with(pin_dir: &Path, object: &'static [u8]) -> Result<Self> {
+        let dir = pin_dir.join(tenuo_ebpf::LAYOUT);
+        require_bpffs(pin_dir)?;
+        make_dir(&dir)?;
+        let _lock = lock(&dir)?;
+        Ok(Self { maps: Maps::open(&dir.join("maps"))?, dir, object, programs: OnceLock::new() })
+    }
+
+    /// Every fenced sandbox, oldest first.
+    pub fn list(&self) -> Result<Vec<Record>> {
+        self.records(|_| true)
+    }
+
+    /// The fences of one id. There is more than one only if several live sandboxes claim it.
+    pub fn find(&self, id: &SandboxId) -> Result<Vec<Record>> {
+        self.records(|key| key.is(id))
+    }
+
+    pub fn counters(&self, record: &Record) -> Result<Counters> {
+        Ok(self.maps.counters.get(&record.netns)?.unwrap_or_default())
+    }
+
+    /// Loads the programs now, so that the first sandbox does not wait for the verifier.
+    pub fn prepare(&self) -> Result<()> {
+        let _lock = lock(&self.dir)?;
+        self.programs().map(drop)
+    }
+
+    fn records(&self, wanted: impl Fn(&record::Key) -> bool) -> Result<Vec<Record>> {
+        let mut records = self.maps.records.matching(wanted)?;
+        records.retain(|record| !record.removed);
+        records.sort_by_key(|record| record.fenced_at);
+        Ok(records)
+    }
+
+    /// This build's programs. The caller holds the lock.
+    fn programs(&self) -> Result<&Programs> {
+        if let Some(programs) = self.programs.get() {
+            return Ok(programs);
+        }
+        let programs = Programs::open(&self.dir, self.object, &self.maps)?;
+        Ok(self.programs.get_or_init(|| programs))
+    }
+}
+
+/// Checks that `pin_dir` will be on a bpffs. Like `bpftool`, it mounts the usual one if need be.
+fn require_bpffs(pin_dir: &Path) -> Result<()> {
+    const USUAL: &str = "/sys/fs/bpf";
+    let existing = pin_dir.ancestors().find_map(|dir| statfs(dir).ok());
+    if existing.is_some_and(|fs| fs.filesystem_type() == BPF_FS_MAGIC) {
+        return Ok(());
+    }
+    if !pin_dir.starts_with(USUAL) {
+        return Err(Error::NotBpffs(pin_dir.into()));
+    }
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+    mount(Some("bpf"), USUAL, Some("bpf"), flags, Some("mode=0700"))
+        .context(|| format!("mount a bpffs at {USUAL}"))
+}
+
+fn make_dir(dir: &Path) -> Result<()> {
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(dir)
+        .context(|| format!("make {}", dir.display()))
+}
+
+/// Removes a folder of pins, if it is there.
+fn remove_dir(dir: &Path) -> Result<()> {
+    match fs::remove_dir_all(dir) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+        result => result.context(|| format!("remove {}", dir.display())),
+    }
+}
+
+/// The names in a folder; none if it is missing.
+fn names_in(dir: &Path) -> impl Iterator<Item = String> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok())
+}
+
+/// Keeps other threads and processes from changing what `dir` guards, until the result is dropped.
+fn lock(dir: &Path) -> Result<nix::fcntl::Flock<File>> {
+    make_dir(dir)?;
+    let file = File::open(dir).context(|| format!("open {}", dir.display()))?;
+    let locked = nix::fcntl::Flock::lock(file, nix::fcntl::FlockArg::LockExclusive);
+    locked.map_err(|(_, errno)| errno).context(|| format!("lock {}", dir.display()))
+}

@@ -1,0 +1,36 @@
+//! Tries the fence's needs for preflight. It uses throwaway namespaces, and leaves nothing behind.
+
+use std::path::Path;
+
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+
+use super::error::{Context, Result};
+use super::tc::{self, HostEnd, TcKind};
+use super::{Fences, btf};
+use crate::sys::netns::NetNs;
+
+/// Whether the kernel's BTF names the fields that the programs read. It needs no privilege.
+pub fn btf() -> Result<()> {
+    btf::offsets().map(drop)
+}
+
+/// Loads every program, attaches the link program to a throwaway link, and says how it attached.
+pub fn load_and_attach() -> Result<TcKind> {
+    const LOOPBACK: u32 = 1;
+    let netns = NetNs::create().context(|| "make a network namespace")?;
+    let attempt = || {
+        // The mount, and with it every pin, goes when this thread does.
+        let (dir, none) = (Path::new("/sys/fs"), None::<&str>);
+        unshare(CloneFlags::CLONE_NEWNS)
+            .and_then(|()| mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none))
+            .and_then(|()| mount(Some("bpf"), dir, Some("bpf"), MsFlags::empty(), none))
+            .context(|| "mount a private bpffs")?;
+        let fences = Fences::open(dir)?;
+        let end = HostEnd { netns: &netns, index: LOOPBACK };
+        let (kind, _) = end.chain().context(|| "list a link's programs")?;
+        end.attach(kind, &fences.programs()?.pin(tc::PROGRAM), &dir.join("link"))?;
+        Ok(kind)
+    };
+    netns.run(attempt).context(|| "enter a network namespace")?
+}

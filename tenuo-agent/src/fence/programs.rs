@@ -1,0 +1,113 @@
+//! Loads the programs once for each build, and pins them for every later process.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use aya::programs::{Program, ProgramInfo};
+use aya::{EbpfLoader, VerifierLogLevel};
+use sha2::{Digest, Sha256};
+
+use super::error::{Context, Result};
+use super::hooks::HOOKS;
+use super::maps::Maps;
+use super::{btf, make_dir, names_in, remove_dir, tc};
+
+/// One build's programs, bound to one set of maps.
+pub struct Programs {
+    dir: PathBuf,
+    /// The descriptors keep the programs loaded, whatever happens to their pins.
+    loaded: Vec<(&'static str, u32, aya::programs::ProgramFd)>,
+}
+
+impl Programs {
+    pub fn open(root: &Path, object: &[u8], maps: &Maps) -> Result<Self> {
+        let mut digest = Sha256::new_with_prefix(object);
+        maps.ids.iter().for_each(|(_, id)| digest.update(id.to_le_bytes()));
+        let dir = root.join("programs").join(hex::encode(&digest.finalize()[..8]));
+        if !names().all(|name| dir.join(name).exists()) {
+            load(object, &maps.dir, &dir)?;
+        }
+        let open = |name| {
+            let action = || format!("open {}", dir.join(name).display());
+            let info = ProgramInfo::from_pin(dir.join(name)).context(action)?;
+            Ok((name, info.id(), info.fd().context(action)?))
+        };
+        Ok(Self { loaded: names().map(open).collect::<Result<_>>()?, dir })
+    }
+
+    pub fn pin(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
+    }
+
+    pub fn id(&self, name: &str) -> Option<u32> {
+        self.loaded.iter().find(|(known, ..)| *known == name).map(|&(_, id, _)| id)
+    }
+
+    /// Whether `id` is the program `name` of this build, or of another that is pinned beside it.
+    pub fn is_ours(&self, name: &str, id: u32) -> bool {
+        let pinned_id = |dir: PathBuf| ProgramInfo::from_pin(dir.join(name)).map(|info| info.id()).ok();
+        self.id(name) == Some(id) || self.other_builds().any(|dir| pinned_id(dir) == Some(id))
+    }
+
+    /// Pins again each program whose pin was removed, and names those.
+    pub fn restore_pins(&self) -> Result<Vec<&'static str>> {
+        let mut restored = Vec::new();
+        for (name, _, fd) in self.loaded.iter().filter(|(name, ..)| !self.pin(name).exists()) {
+            make_dir(&self.dir)?;
+            let pinned = crate::sys::bpf::pin(std::os::fd::AsFd::as_fd(fd), &self.pin(name));
+            pinned.context(|| format!("pin program {name} again"))?;
+            restored.push(*name);
+        }
+        Ok(restored)
+    }
+
+    /// Unpins every other build. What is still attached stays loaded.
+    pub fn forget_other_builds(&self) -> Result<()> {
+        self.other_builds().try_for_each(|dir| remove_dir(&dir))
+    }
+
+    fn other_builds(&self) -> impl Iterator<Item = PathBuf> {
+        let all = self.dir.parent().unwrap_or(&self.dir);
+        names_in(all).map(|name| all.join(name)).filter(|dir| *dir != self.dir)
+    }
+}
+
+fn names() -> impl Iterator<Item = &'static str> {
+    HOOKS.iter().map(|hook| hook.program).chain([tc::PROGRAM])
+}
+
+fn load(object: &[u8], maps: &Path, dir: &Path) -> Result<()> {
+    // Each reads all of the kernel's BTF.
+    let (offsets, mut loader) = std::thread::scope(|scope| {
+        let offsets = scope.spawn(btf::offsets);
+        let loader = EbpfLoader::new();
+        (offsets.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), loader)
+    });
+    let offsets = offsets?;
+    let mut ebpf = loader
+        .btf(None)
+        .default_map_pin_directory(maps)
+        .override_global("OFFSETS", &offsets, true)
+        .verifier_log_level(VerifierLogLevel::DEBUG)
+        .load(object)
+        .context(|| "set up the fence's programs")?;
+
+    remove_dir(dir)?;
+    make_dir(dir)?;
+    let loaded = ebpf.programs_mut().try_for_each(|(name, program)| {
+        let action = || format!("load the eBPF program {name}");
+        match program {
+            Program::SchedClassifier(program) => program.load(),
+            Program::CgroupSkb(program) => program.load(),
+            Program::CgroupSock(program) => program.load(),
+            Program::CgroupSockAddr(program) => program.load(),
+            _ => Err(aya::programs::ProgramError::UnexpectedProgramType),
+        }
+        .context(action)?;
+        program.pin(dir.join(name)).context(action)
+    });
+    if loaded.is_err() {
+        let _ = fs::remove_dir_all(dir);
+    }
+    loaded
+}

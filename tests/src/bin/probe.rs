@@ -1,0 +1,88 @@
+//! A workload for tests: it tries what it is told to, and prints `ok` or the name of the error.
+//!
+//! Each argument is one command. With none, commands come from stdin, one a line.
+
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use nix::sys::socket::{MsgFlags, sendto};
+use socket2::{Domain, Protocol, Socket, Type};
+
+const PAYLOAD: &[u8] = b"tenuo-probe";
+/// Only a dropped packet makes a probe wait this long.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+fn main() {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let commands: Box<dyn Iterator<Item = String>> = match arguments.is_empty() {
+        true => Box::new(io::stdin().lines().map_while(Result::ok)),
+        false => Box::new(arguments.into_iter()),
+    };
+    let mut kept = Vec::new();
+    for command in commands {
+        match run(&command.split(' ').collect::<Vec<_>>(), &mut kept) {
+            Ok(()) => println!("ok"),
+            Err(error) => match error.raw_os_error() {
+                Some(errno) => println!("{:?}", nix::Error::from_raw(errno)),
+                None => println!("{:?}", error.kind()),
+            },
+        }
+    }
+}
+
+fn run(words: &[&str], kept: &mut Vec<Socket>) -> io::Result<()> {
+    let at = |text: &str| text.parse::<SocketAddr>().unwrap();
+    let udp = |to: SocketAddr| UdpSocket::bind(if to.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" });
+    match *words {
+        ["tcp", to] => TcpStream::connect_timeout(&at(to), PATIENCE)?.write_all(PAYLOAD),
+        ["udp", to] => udp(at(to))?.send_to(PAYLOAD, at(to)).map(drop),
+        ["udp-connect", to] => udp(at(to))?.connect(at(to)),
+        ["raw", protocol, to] => {
+            let protocol = Protocol::from(protocol.parse::<i32>().unwrap());
+            Socket::new(Domain::for_address(at(to)), Type::RAW, Some(protocol))?
+                .send_to(PAYLOAD, &at(to).into())
+                .map(drop)
+        }
+        ["frame", link, bytes] => {
+            let mut links = nix::ifaddrs::getifaddrs()?.filter(|entry| entry.interface_name == link);
+            let link = links.find_map(|entry| entry.address?.as_link_addr().copied()).unwrap();
+            let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
+            Ok(sendto(socket.as_raw_fd(), &hex::decode(bytes).unwrap(), &link, MsgFlags::empty())
+                .map(drop)?)
+        }
+        ["keep-udp", to] => {
+            let socket = udp(at(to))?;
+            socket.connect(at(to))?;
+            kept.push(socket.into());
+            Ok(())
+        }
+        ["keep-tcp", to] => TcpStream::connect(at(to)).map(|stream| kept.push(stream.into())),
+        ["send-kept"] => kept.iter().try_for_each(|socket| socket.send(PAYLOAD).map(drop)),
+        ["listen", on] => TcpListener::bind(at(on)).map(|listener| kept.push(listener.into())),
+        // Sends `count` datagrams, spread over `ports` ports, whatever becomes of them.
+        ["flood", count, ports, to] => {
+            let (socket, to, ports) = (udp(at(to))?, at(to), ports.parse::<u64>().unwrap());
+            for index in 0..count.parse::<u64>().unwrap() {
+                let _ = socket.send_to(PAYLOAD, (to.ip(), to.port() + (index % ports) as u16));
+            }
+            Ok(())
+        }
+        // Repeats a command from now on.
+        ["repeat", ref command @ ..] => {
+            let command = command.join(" ");
+            std::thread::spawn(move || {
+                loop {
+                    let _ = run(&command.split(' ').collect::<Vec<_>>(), &mut Vec::new());
+                    std::thread::sleep(Duration::from_micros(200));
+                }
+            });
+            Ok(())
+        }
+        ["stay"] => loop {
+            std::thread::park();
+        },
+        _ => panic!("unknown command {words:?}"),
+    }
+}
