@@ -24,3 +24,4 @@ pub mod sys;
 pub mod text;
 pub mod userfile;
 pub mod warrant;
+pub mod discovery;
