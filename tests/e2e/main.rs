@@ -3,6 +3,6 @@
 //! Run them with `cargo xtask test`, which gets their tools and the privileges that they need.
 
 mod cli;
-mod holder;
 mod fence;
+mod holder;
 mod preflight;

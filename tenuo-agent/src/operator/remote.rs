@@ -109,8 +109,16 @@ impl Remote {
         self.openshell.exec(&self.name)
     }
 
+    /// The OpenShell CLI ends with 1 for its own failures too, so the holder is known by how it complains.
     fn refused(&self, command: &str, ran: &Captured) -> RemoteError {
-        RemoteError::Refused { sandbox: self.name.clone(), command: command.into(), source: ran.failure() }
+        let (sandbox, command, source) = (self.name.clone(), command.into(), ran.failure());
+        let by_holder =
+            |line: &str| line.starts_with("error: ") || line.starts_with("tenuo-openshell-agent: ");
+        if ran.stderr.lines().any(by_holder) {
+            RemoteError::Refused { sandbox, command, source }
+        } else {
+            RemoteError::Unreachable { sandbox, command, source }
+        }
     }
 
     fn unusable(&self, source: impl Error + Send + Sync + 'static) -> RemoteError {

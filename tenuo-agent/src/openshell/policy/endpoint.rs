@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use super::{Section, keywords};
+use super::{Section, keywords, or_empty};
 use crate::openshell::glob::HostGlob;
 
 /// An empty string or a zero means that the key is absent, as it does to OpenShell.
@@ -27,7 +27,9 @@ pub struct Endpoint {
     pub tls: Tls,
     pub enforcement: Enforcement,
     pub access: Access,
+    #[serde(deserialize_with = "or_empty")]
     pub rules: Vec<Section<AllowRule>>,
+    #[serde(deserialize_with = "or_empty")]
     pub deny_rules: Vec<Section<RequestMatch>>,
     pub allow_encoded_slash: bool,
 

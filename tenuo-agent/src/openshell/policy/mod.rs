@@ -10,8 +10,8 @@ mod unknown;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 pub use self::endpoint::{
@@ -21,6 +21,7 @@ pub use self::endpoint::{
 pub use self::section::{Key, Section};
 pub use self::unknown::Unknown;
 use super::glob::{BinaryGlob, HostGlob};
+use crate::text::Printable;
 use crate::userfile::{self, FileError};
 
 /// OpenShell's own limit.
@@ -32,9 +33,9 @@ pub struct Policy {
     pub filesystem_policy: Option<Section<Filesystem>>,
     pub landlock: Option<Section<Landlock>>,
     pub process: Option<Section<Process>>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub network_policies: BTreeMap<String, Section<Rule>>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub network_middlewares: BTreeMap<String, Section<Middleware>>,
     /// Every key and keyword that the schema lacks, in the order of their lines.
     #[serde(skip)]
@@ -98,7 +99,9 @@ impl Policy {
 #[serde(default)]
 pub struct Filesystem {
     pub include_workdir: bool,
+    #[serde(deserialize_with = "or_empty")]
     pub read_only: Vec<PathBuf>,
+    #[serde(deserialize_with = "or_empty")]
     pub read_write: Vec<PathBuf>,
 }
 
@@ -121,7 +124,9 @@ pub struct Process {
 #[serde(default)]
 pub struct Rule {
     pub name: String,
+    #[serde(deserialize_with = "or_empty")]
     pub endpoints: Vec<Section<Endpoint>>,
+    #[serde(deserialize_with = "or_empty")]
     pub binaries: Vec<Section<Binary>>,
 }
 
@@ -144,7 +149,7 @@ pub struct Middleware {
     pub order: i32,
     #[serde(default)]
     pub on_error: OnError,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub config: BTreeMap<String, Value>,
     #[serde(default)]
     pub endpoints: Section<Selector>,
@@ -160,7 +165,9 @@ impl Middleware {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Selector {
+    #[serde(deserialize_with = "or_empty")]
     pub include: Vec<HostGlob>,
+    #[serde(deserialize_with = "or_empty")]
     pub exclude: Vec<HostGlob>,
 }
 
@@ -205,10 +212,29 @@ keywords! {
     OnError(to_owned) { FailClosed = "" | "fail_closed", FailOpen = "fail_open", }
 }
 
+/// A key whose entries are all commented out is null to YAML, and empty to OpenShell.
+fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
 fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T, InvalidPolicy> {
     let options = serde_saphyr::options! { with_snippet: false, strict_booleans: true };
-    serde_saphyr::from_str_with_options(text, options)
-        .map_err(|error| InvalidPolicy(error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+        let message = error
+            .render_with_formatter(&serde_saphyr::UserMessageFormatter)
+            .replace("invalid u16", "expected a port, as a number without quotes,")
+            .replace("invalid u32", "expected a whole number, without quotes,")
+            .replace("invalid i32", "expected a whole number, without quotes,");
+        let line = error.location().and_then(|at| text.lines().nth((at.line() as usize).checked_sub(1)?));
+        // Escaped, so that a tab or a no-break space can be seen.
+        InvalidPolicy(
+            line.map_or(message.clone(), |line| {
+                format!("{message}: {:.200}", Printable(line.trim_matches(' ')))
+            }),
+        )
+    })
 }
 
 #[cfg(test)]

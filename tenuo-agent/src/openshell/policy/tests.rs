@@ -74,6 +74,12 @@ fn reads_the_json_export() {
 }
 
 #[test]
+fn a_section_whose_entries_are_commented_out_is_empty() {
+    let policy = Policy::parse("version: 1\nnetwork_policies:\n  a:\n    endpoints:\n    # - host: a\nnetwork_middlewares:\n  # b: c\n").unwrap();
+    assert_eq!((policy.endpoints().count(), policy.network_middlewares.len()), (0, 0));
+}
+
+#[test]
 fn errors_name_their_line() {
     for (from, to, line) in [
         ("port: 443", "port: 70000", "line 8"),
