@@ -5,4 +5,5 @@
 mod cli;
 mod fence;
 mod holder;
+mod middleware;
 mod preflight;

@@ -8,13 +8,16 @@ use xshell::{Shell, cmd};
 use crate::host;
 
 /// Installs the tools of the everyday tests, and with `full` those of the slow ones.
-pub fn install(sh: &Shell, _full: bool) -> Result<()> {
+pub fn install(sh: &Shell, full: bool) -> Result<()> {
     host::need(sh, &[("ip", "iproute2"), ("curl", "curl")])?;
     for file in sh.read_dir("tests/python")? {
         let stem = file.file_stem().unwrap_or_default().to_string_lossy();
         if let Some(name) = stem.strip_prefix("requirements-") {
             python(sh, name, &file)?;
         }
+    }
+    if full {
+        conda(sh, "valkey", &["valkey-server=9.1.0"])?;
     }
     Ok(())
 }

@@ -138,6 +138,13 @@ impl Entry {
     }
 }
 
+/// Whether `bytes` could be what a crash left of a line: its start, or the zeros of unwritten blocks.
+pub fn is_torn(bytes: &[u8]) -> bool {
+    // Each line starts with CBOR's mark for a map of four, in hex.
+    let written = bytes.split(|&b| b == 0).next().unwrap_or_default();
+    written.iter().zip(b"a4").all(|(a, b)| a == b) && written.iter().all(u8::is_ascii_hexdigit)
+}
+
 /// Signs as `tenuo::SigningKey::sign` does, in half the time.
 pub struct Signer {
     pair: Ed25519KeyPair,

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tenuo::SigningKey;
 
 use super::checkpoint::Checkpoint;
-use super::entry::{Entry, Hash, MAX_LINE_BYTES, Payload, Signer};
+use super::entry::{Entry, Hash, MAX_LINE_BYTES, Payload, Signer, is_torn};
 use super::{Label, ReceiptError, files};
 use crate::statefile::{self, folder_of, open_to_append, write_error};
 use crate::{keys, userfile};
@@ -149,7 +149,7 @@ fn resume(mut file: &File, path: &Path) -> Result<Option<Entry>, ReceiptError> {
     let torn = end.rsplit(|&b| b == b'\n').next().unwrap_or_default();
     if Entry::read(torn.trim_ascii()).is_ok() {
         file.write_all(b"\n").map_err(write_error(path))?;
-    } else if !torn.iter().all(|&b| b == 0 || b.is_ascii_hexdigit()) {
+    } else if !is_torn(torn) {
         return Err(ReceiptError::BadTail(path.into()));
     } else if !torn.is_empty() {
         tracing::warn!("dropping the unfinished last line of {}", path.display());

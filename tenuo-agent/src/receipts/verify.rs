@@ -14,7 +14,7 @@ use tenuo::PublicKey;
 use tenuo::receipt::Outcome;
 
 use super::checkpoint::Checkpoint;
-use super::entry::{Entry, Hash, MAX_LINE_BYTES, Payload};
+use super::entry::{BadEntry, Entry, Hash, MAX_LINE_BYTES, Payload, is_torn};
 use super::{COUNTS, ReceiptError, files};
 use crate::{keys, statefile};
 
@@ -149,9 +149,7 @@ impl Walk {
             };
             for (line, read) in batch.iter().zip(batch.par_iter().map(read).collect::<Vec<_>>()) {
                 let problem = match read {
-                    Err(super::entry::BadEntry::Form)
-                        if line.unfinished && may_be_torn && self.previous.is_some() =>
-                    {
+                    Err(BadEntry::Form) if line.unfinished && may_be_torn && is_torn(&line.text) => {
                         self.report.torn_tail = true;
                         continue;
                     }

@@ -74,12 +74,8 @@ class Warrants(Case):
 
     def test_an_unlisted_argument_cannot_shadow_a_checked_one(self):
         middleware = self.serve()
-        open_ended = Warrant.mint(
-            self.issuer,
-            {"query": {"_allow_unknown": True, "table": Regex("^logs_[a-z]+$"), "limit": Wildcard()}},
-            600,
-            self.holder.public_key,
-        )
+        constraints = {"_allow_unknown": True, "table": Regex("^logs_[a-z]+$"), "limit": Wildcard()}
+        open_ended = Warrant.mint_builder().capability("query", constraints).holder(self.holder.public_key).mint(self.issuer)
 
         def verdict(**arguments):
             return middleware.verdict(self.call("query", {"limit": 1, **arguments}, chain=[open_ended]))

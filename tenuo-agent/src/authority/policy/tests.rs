@@ -1,1 +1,72 @@
+use std::path::Path;
 
+use super::*;
+use crate::text::error_chain;
+
+const EXAMPLE: &str = include_str!("../../../../policies/trust-policy.json");
+
+fn load(text: &str) -> Result<Policy, String> {
+    let file = PolicyFile::new(Path::new("policy.json"), text.into());
+    file.policy(0).map_err(|error| error_chain(&error).0)
+}
+
+fn entry(text: &str) -> serde_json::Value {
+    serde_json::to_value(&load(text).unwrap().sandboxes().next().unwrap().1.entry).unwrap()
+}
+
+#[test]
+fn a_mistake_is_named_with_its_line() {
+    let id = "9716b4ed-4f9c-415f-bd76-9e64d7995b4e";
+    let again = format!(r#"}}, "{}": {{}}}}"#, id.to_uppercase());
+    let cases = [
+        ("idempotent_tools", "idempotent_tool", "unknown field `idempotent_tool`", 15),
+        (r#""version": 1"#, r#""version": 0"#, "nonzero", 2),
+        (r#""path": "/mcp","#, "", r#"such as "path": "/mcp", or "path": "*""#, 13),
+        ("/mcp", "/mcp/*", "one exact path", 13),
+        ("mcp.example.com", "*.example.com", "is not a host", 13),
+        ("mcp.example.com", "https://mcp.example.com", "is not a host", 13),
+        (r#""restart_service""#, r#""*""#, "alone", 13),
+        ("443", "65536", "65536", 10),
+        (r#"roots": [""#, r#"roots": ["0"#, "65 hex digits", 6),
+        (
+            r#""idempotent_tools""#,
+            r#""mcp": {"passthrough_methods": ["tools/call"]}, "idempotent_tools""#,
+            "needs a warrant",
+            15,
+        ),
+        (r#""idempotent_tools""#, r#""single_use_tools": ["read_logs"], "idempotent_tools""#, "both", 17),
+        ("}\n  }", &again, "a second time", 16),
+    ];
+    for (right, wrong, cause, line) in cases {
+        let error = load(&EXAMPLE.replace(right, wrong)).err().unwrap_or_default();
+        let lines = [line, line + 1].map(|line| format!("at line {line} "));
+        assert!(error.contains(cause) && lines.iter().any(|it| error.contains(it)), "{wrong}: {error}");
+    }
+}
+
+#[test]
+fn it_means_the_same_however_it_was_saved() {
+    let root = EXAMPLE.split('"').find(|text| text.len() == 64).unwrap();
+    for text in [
+        format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n")),
+        EXAMPLE.replace(root, &format!(" {} ", root.to_uppercase())),
+        EXAMPLE.replace("mcp.example.com", " MCP.Example.com. "),
+        EXAMPLE.replace("read_logs", " read_logs ").replace("/mcp", "/mcp "),
+    ] {
+        assert_eq!(entry(&text), entry(EXAMPLE));
+    }
+}
+
+#[test]
+fn a_destination_matches_only_itself() {
+    let destination =
+        |url: &str| Destination::from_url(&url.parse().unwrap(), [ANY.parse().unwrap()].into()).unwrap();
+    assert!(destination("http://[::1]:80/mcp").matches("::1", 80, "/mcp"));
+    assert!(destination("https://a.example/*").matches("A.example", 443, "/anything"));
+    let exact = destination("https://a.example/mcp");
+    for (host, port, path) in
+        [("a.example.org", 443, "/mcp"), ("a.example", 443 + 65_536, "/mcp"), ("a.example", 443, "/mcp/")]
+    {
+        assert!(!exact.matches(host, port, path));
+    }
+}
