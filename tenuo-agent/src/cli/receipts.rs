@@ -51,7 +51,7 @@ struct Source {
     /// A copy of a checkpoint, which the log must reach; repeatable
     #[arg(long, value_name = "FILE")]
     checkpoint: Vec<PathBuf>,
-    /// Accept a log whose earlier entries were archived
+    /// Accept a log whose earlier entries were archived, or in which an SDK started new chains
     #[arg(long)]
     partial: bool,
 }
@@ -155,6 +155,9 @@ impl fmt::Display for Shown {
             let caveat =
                 if self.0.signer_pinned { "" } else { " (the log's own word; pin it with --verify-with)" };
             write!(f, "\nsigned by {key}{caveat}")?;
+        }
+        if self.0.chain_restarts > 0 {
+            write!(f, "\nplaces where a new chain starts: {}", self.0.chain_restarts)?;
         }
         if self.0.torn_tail {
             write!(f, "\nthe last line is unfinished, and was left out")?;

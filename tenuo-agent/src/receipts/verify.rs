@@ -29,7 +29,7 @@ pub struct Verification {
     pub signer: Option<PublicKey>,
     /// Checkpoints that were kept elsewhere.
     pub checkpoints: Vec<PathBuf>,
-    /// Accept a log whose earlier entries were archived.
+    /// Accept a log whose earlier entries were archived, or in which an SDK started new chains.
     pub partial: bool,
 }
 
@@ -48,6 +48,8 @@ pub struct Report {
     pub signer_pinned: bool,
     pub last_receipt_hash: Option<String>,
     pub checkpoints: usize,
+    /// How often an SDK's log started a new chain.
+    pub chain_restarts: u64,
     /// The last line is unfinished, as after a crash or during a write, and was left out.
     pub torn_tail: bool,
     pub fault: Option<Fault>,
@@ -174,11 +176,21 @@ impl Walk {
             (None, Some(_)) if !self.partial => {
                 return Err("the entries before it are missing; if they were archived, add --partial");
             }
+            // Tenuo's SDKs start a new chain each time that their process starts. We never do.
+            (Some(_), None) if entry.sequence().is_none() => {
+                if !self.partial {
+                    return Err(
+                        "a new chain starts here, so entries before it may be missing; to accept that, add --partial",
+                    );
+                }
+                self.report.chain_restarts += 1;
+            }
             (Some(previous), link) if link != Some(previous) => {
                 return Err("it does not follow the entry before it: entries were removed, added or moved");
             }
-            _ => self.previous = Some(entry.hash),
+            _ => {}
         }
+        self.previous = Some(entry.hash);
         self.met.extend(self.checkpoints.remove(&entry.hash).into_iter().flatten());
         let report = &mut self.report;
         report.entries += 1;

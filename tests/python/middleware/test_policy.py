@@ -104,7 +104,7 @@ class Policy(Case):
         self.assertEqual(middleware.get("/ready")[0], 503)
 
     def test_revoking_a_link_denies_all_below_it(self):
-        middleware, chain, keys = self.serve(), [self.warrant], [self.holder]
+        middleware, chain, keys = self.serve("--policy-reload-secs 3600"), [self.warrant], [self.holder]
         for _ in range(2):
             keys.append(SigningKey.generate())
             narrower = chain[-1].grant_builder().capability("read_logs", service=Exact("payments"), environment=Exact("staging"))

@@ -129,3 +129,9 @@ class Receipts(Case):
         sink.handle(issuer.issue_denial_receipt([self.warrant], "rm", {}, now, "2", "tool-not-authorized"))
         records = self.exported(f"--log sdk.jsonl --verify-with {public_hex(key)}")
         self.assertEqual([(it["outcome"], it["warrant_id"]) for it in records], [("allow", self.warrant.id), ("deny", self.warrant.id)])
+
+        restarted = core.ReceiptIssuer(key)
+        restarted.bind_authorizer(authorizer)
+        sink.handle(restarted.issue_receipt(checked, "read_logs", True, now, "3"))
+        self.assertEqual(self.verify("--log sdk.jsonl", 1)["fault"]["line"], 3)
+        self.assertEqual(self.verify("--log sdk.jsonl --partial")["chain_restarts"], 1)

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Policy, PolicyError, RevocationList, revocation};
 use crate::sandbox_id::SandboxId;
-use crate::statefile::{self, Stored};
+use crate::statefile::Stored;
 use crate::{keys, userfile};
 
-#[derive(PartialEq, Serialize, Deserialize)]
-struct Floors {
+#[derive(Serialize, Deserialize)]
+pub struct Floors {
     policy: Floor,
     lists: Vec<ListFloor>,
 }
@@ -27,7 +27,7 @@ struct Floor {
     digest: [u8; 32],
 }
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct ListFloor {
     sandbox: Option<SandboxId>,
     issuer: String,
@@ -44,19 +44,23 @@ impl Floor {
     }
 }
 
-/// Refuses a policy that is older, or has an older list, than `record` knows of. Otherwise records it.
+/// The floors with `policy` in force. Refuses one that is older, or has an older list, than `old` knows of.
 ///
 /// With `edits_allowed`, a policy may change and keep its version.
-pub fn raise(record: &Path, policy: &Policy, edits_allowed: bool) -> Result<(), PolicyError> {
+pub fn raise(
+    old: Option<&Floors>,
+    record: &Path,
+    policy: &Policy,
+    edits_allowed: bool,
+) -> Result<Floors, PolicyError> {
     let rollback =
         |what: String, offered, floor| PolicyError::Rollback { what, offered, floor, record: record.into() };
     let offered = Floor { version: policy.version, digest: policy.digest };
-    let old = statefile::read::<Floors>(record)?;
     let mut lists: BTreeMap<_, _> = policy
         .all_lists()
         .map(|it| ((it.sandbox.clone(), keys::to_hex(it.issuer())), Floor::of(it)))
         .collect();
-    if let Some(old) = &old {
+    if let Some(old) = old {
         let edited = edits_allowed && offered.version == old.policy.version;
         if !edited && !old.policy.admits(offered) {
             return Err(rollback("the policy".into(), offered.version, old.policy.version));
@@ -78,11 +82,7 @@ pub fn raise(record: &Path, policy: &Policy, edits_allowed: bool) -> Result<(), 
     }
     check_peer_floors(policy)?;
     let lists = lists.into_iter().map(|((sandbox, issuer), floor)| ListFloor { sandbox, issuer, floor });
-    let new = Floors { policy: offered, lists: lists.collect() };
-    if old.as_ref() != Some(&new) {
-        statefile::write(record, &new)?;
-    }
-    Ok(())
+    Ok(Floors { policy: offered, lists: lists.collect() })
 }
 
 /// Whether a sandbox that had this issuer's list still trusts the issuer, and now has no list in its place.

@@ -10,8 +10,10 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use tenuo::PublicKey;
 
-use super::{Policy, PolicyError, PolicyFile, floors};
+use super::floors::{self, Floors};
+use super::{Policy, PolicyError, PolicyFile};
 use crate::clock::unix_now;
+use crate::statefile;
 use crate::text::error_chain;
 
 /// Where the policy comes from, and what it must meet.
@@ -54,8 +56,9 @@ struct Loader {
     sees_results: bool,
 }
 
-#[derive(Default)]
 struct Reloading {
+    floors: Floors,
+    floors_saved: bool,
     /// Kept until the next reload, so that no call is the one to free a large policy.
     retired: Option<Arc<Policy>>,
     last_error: Option<String>,
@@ -72,12 +75,17 @@ impl LivePolicy {
         };
         let floors = state_dir.join(format!("floors/{}.json", hex::encode(&Sha256::digest(identity)[..8])));
         let loader = Loader { source, floors, sees_results };
-        let policy = loader.load(&PolicyFile::read(&loader.source.path)?, None)?;
+        let policy = loader.load(&PolicyFile::read(&loader.source.path)?)?;
+        // Whoever can edit an unsigned policy can also raise its version, so a restart does not insist.
+        let edits_allowed = loader.source.signing_key.is_none();
+        let floors =
+            floors::raise(statefile::read(&loader.floors)?.as_ref(), &loader.floors, &policy, edits_allowed)?;
+        statefile::write(&loader.floors, &floors)?;
         Ok(Self {
             loader,
             current: ArcSwap::from_pointee(policy),
             last_read: Mutex::new(Instant::now()),
-            reloading: Mutex::default(),
+            reloading: Mutex::new(Reloading { floors, floors_saved: true, retired: None, last_error: None }),
             failures: AtomicU64::new(0),
         })
     }
@@ -103,31 +111,40 @@ impl LivePolicy {
     pub fn reload(&self) -> Result<(), PolicyError> {
         let mut state = self.reloading.lock();
         state.retired = None;
-        let current = self.current();
-        let result = PolicyFile::read(&self.source().path).and_then(|file| {
-            if file.digest != current.digest {
-                let policy = self.loader.load(&file, Some(&current))?;
-                let (version, sandboxes) = (policy.version, policy.sandboxes().len());
-                state.retired = Some(self.current.swap(Arc::new(policy)));
-                tracing::info!("policy version {version} is in force, with {sandboxes} sandboxes");
-            }
-            *self.last_read.lock() = Instant::now();
-            Ok(())
-        });
+        let result = self.replace(&mut state);
         let error = result.as_ref().err().map(|error| error_chain(error).to_string());
         if let Some(error) = &error {
             self.failures.fetch_add(1, Relaxed);
             if state.last_error.as_ref() != Some(error) {
-                tracing::error!("keeping policy version {}: {error}", current.version);
+                tracing::error!("policy version {} stays in force: {error}", self.current().version);
             }
         }
         state.last_error = error;
         result
     }
+
+    fn replace(&self, state: &mut Reloading) -> Result<(), PolicyError> {
+        let file = PolicyFile::read(&self.source().path)?;
+        if file.digest != self.current().digest {
+            let policy = self.loader.load(&file)?;
+            state.floors = floors::raise(Some(&state.floors), &self.loader.floors, &policy, false)?;
+            state.floors_saved = false;
+            let (version, sandboxes) = (policy.version, policy.sandboxes().len());
+            state.retired = Some(self.current.swap(Arc::new(policy)));
+            tracing::info!("policy version {version} is in force, with {sandboxes} sandboxes");
+        }
+        // Saved afterwards, so that a slow or full disk cannot hold up a revocation.
+        if !state.floors_saved {
+            statefile::write(&self.loader.floors, &state.floors)?;
+            state.floors_saved = true;
+        }
+        *self.last_read.lock() = Instant::now();
+        Ok(())
+    }
 }
 
 impl Loader {
-    fn load(&self, file: &PolicyFile, current: Option<&Policy>) -> Result<Policy, PolicyError> {
+    fn load(&self, file: &PolicyFile) -> Result<Policy, PolicyError> {
         if let Some(key) = &self.source.signing_key {
             file.verify(key)?;
         }
@@ -143,16 +160,6 @@ impl Loader {
             let problem = "max_result_bytes is enforced only with --evaluate-results; add that flag";
             return Err(PolicyError::Rule { place: format!("sandbox {id}"), problem });
         }
-        if let Some(current) = current.filter(|current| policy.version <= current.version) {
-            let (what, record) = ("the changed policy".into(), self.floors.clone());
-            return Err(PolicyError::Rollback {
-                what,
-                offered: policy.version,
-                floor: current.version,
-                record,
-            });
-        }
-        floors::raise(&self.floors, &policy, self.source.signing_key.is_none())?;
         Ok(policy)
     }
 }
