@@ -60,7 +60,7 @@ def write_certificate(directory):
     """Writes an authority, and under it a certificate for loopback."""
 
     def certificate(name, key, signer, extension):
-        now = datetime.datetime.now(datetime.timezone.utc)
+        now = datetime.datetime.now().astimezone()
         return (
             x509.CertificateBuilder()
             .subject_name(x509.Name.from_rfc4514_string(f"CN={name}"))
@@ -75,11 +75,17 @@ def write_certificate(directory):
         )
 
     ca, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    (directory / "ca.pem").write_bytes(certificate("ca", ca, ca, x509.BasicConstraints(True, None)))
+    names = x509.SubjectAlternativeName(
+        [x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+    )
+    (directory / "ca.pem").write_bytes(
+        certificate("ca", ca, ca, x509.BasicConstraints(True, None))
+    )
     (directory / "tls.pem").write_bytes(certificate("server", key, ca, names))
     (directory / "tls.key").write_bytes(
-        key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        key.private_bytes(
+            PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        )
     )
 
 
@@ -90,22 +96,35 @@ class Case(unittest.TestCase):
         folder = tempfile.TemporaryDirectory()
         self.addCleanup(folder.cleanup)
         self.dir = Path(folder.name)
-        self.issuer, self.holder, self.approver, self.signer = (SigningKey.generate() for _ in range(4))
+        self.issuer, self.holder, self.approver, self.signer = (
+            SigningKey.generate() for _ in range(4)
+        )
         for name, key in {"issuer.key": self.issuer, "policy.key": self.signer}.items():
             (self.dir / name).write_bytes(bytes(key.secret_key_bytes()))
         write_certificate(self.dir)
         self.gateway = ed25519.Ed25519PrivateKey.generate()
-        public = self.gateway.public_key().public_bytes(PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+        public = self.gateway.public_key().public_bytes(
+            PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+        )
         (self.dir / "jwt.pem").write_bytes(public)
         entry = {
             "trusted_roots": [public_hex(self.issuer)],
             "destinations": [
                 {"host": HOST, "port": PORT, "path": "/mcp", "tools": ["*"]},
-                {"host": "logs.internal", "port": 443, "path": "/mcp", "tools": ["read_logs"]},
+                {
+                    "host": "logs.internal",
+                    "port": 443,
+                    "path": "/mcp",
+                    "tools": ["read_logs"],
+                },
             ],
             "idempotent_tools": ["read_logs"],
         }
-        self.policy = {"version": 0, "max_warrant_lifetime_secs": 3600, "sandboxes": {SANDBOX: entry, OTHER: dict(entry)}}
+        self.policy = {
+            "version": 0,
+            "max_warrant_lifetime_secs": 3600,
+            "sandboxes": {SANDBOX: entry, OTHER: dict(entry)},
+        }
         self.entry = entry
         self.publish()
         self.warrant = self.mint()
@@ -113,7 +132,13 @@ class Case(unittest.TestCase):
     def agent(self, arguments, status=0, state="state"):
         environment = {"TENUO_STATE_DIR": str(self.dir / state)}
         ran = subprocess.run(
-            [AGENT, *arguments.split()], cwd=self.dir, env=environment, capture_output=True, text=True, timeout=60, check=False
+            [AGENT, *arguments.split()],
+            cwd=self.dir,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=60,
+            check=False,
         )
         self.assertEqual(ran.returncode, status, ran.stdout + ran.stderr)
         return ran
@@ -140,12 +165,21 @@ class Case(unittest.TestCase):
         service, staging = Exact("payments"), Exact("staging")
         return (
             Warrant.mint_builder()
-            .capability("read_logs", service=service, environment=OneOf(["staging", "dev"]))
-            .capability("restart_service", service=service, environment=staging, replicas=Range(max=5))
+            .capability(
+                "read_logs", service=service, environment=OneOf(["staging", "dev"])
+            )
+            .capability(
+                "restart_service",
+                service=service,
+                environment=staging,
+                replicas=Range(max=5),
+            )
             .capability("echo")
             .holder(self.holder.public_key)
             .ttl(ttl)
-            .required_approvers([key.public_key for key in approvers or [self.approver]])
+            .required_approvers(
+                [key.public_key for key in approvers or [self.approver]]
+            )
             .min_approvals(needed)
             .approval_gates({"restart_service": None})
             .mint(issuer or self.issuer)
@@ -153,27 +187,52 @@ class Case(unittest.TestCase):
 
     def envelope(self, tool, arguments, chain=None, key=None, approvals=(), skew=0):
         chain, at = chain or [self.warrant], int(time.time()) + skew
-        return core.sign_meta(chain, key or self.holder, tool, argument_json(arguments), at, list(approvals))
+        return core.sign_meta(
+            chain,
+            key or self.holder,
+            tool,
+            argument_json(arguments),
+            at,
+            list(approvals),
+        )
 
     def call(self, tool, arguments, **signing):
         meta = {"tenuo": self.envelope(tool, arguments, **signing)}
-        return message("tools/call", {"name": tool, "arguments": arguments, "_meta": meta})
+        return message(
+            "tools/call", {"name": tool, "arguments": arguments, "_meta": meta}
+        )
 
     def approval(self, arguments, approver=None, at=None):
-        digest = core.py_compute_request_hash(self.warrant.id, "restart_service", arguments, self.holder.public_key)
+        digest = core.py_compute_request_hash(
+            self.warrant.id, "restart_service", arguments, self.holder.public_key
+        )
         at = at or int(time.time())
         payload = core.ApprovalPayload(digest, os.urandom(16), "operator", at, at + 300)
         return core.SignedApproval.create(payload, approver or self.approver)
 
     def approved(self, replicas=3, **approving):
         arguments = {**RESTART, "replicas": replicas}
-        return self.call("restart_service", arguments, approvals=[self.approval(arguments, **approving)])
+        return self.call(
+            "restart_service",
+            arguments,
+            approvals=[self.approval(arguments, **approving)],
+        )
 
     def token(self, sandbox=SANDBOX, key=None, header=(), **changes):
         now = int(time.time())
-        claims = {"iss": "openshell-gateway:openshell", "aud": AUDIENCE, "iat": now, "exp": now + 900, "jti": "1"}
+        claims = {
+            "iss": "openshell-gateway:openshell",
+            "aud": AUDIENCE,
+            "iat": now,
+            "exp": now + 900,
+            "jti": "1",
+        }
         if sandbox:
-            claims.update(caller_kind="supervisor", sandbox_id=sandbox, sub=f"spiffe://openshell/sandbox/{sandbox}")
+            claims.update(
+                caller_kind="supervisor",
+                sandbox_id=sandbox,
+                sub=f"spiffe://openshell/sandbox/{sandbox}",
+            )
         else:
             claims.update(caller_kind="gateway", sub=claims["iss"])
         headers = {"typ": "openshell-ext+jwt", "kid": "k1", **dict(header)}
@@ -181,7 +240,10 @@ class Case(unittest.TestCase):
         return [("authorization", f"Bearer {token}")]
 
     def exported(self, arguments=""):
-        return [json.loads(line) for line in self.agent(f"receipts export {arguments}").stdout.splitlines()]
+        return [
+            json.loads(line)
+            for line in self.agent(f"receipts export {arguments}").stdout.splitlines()
+        ]
 
 
 class Middleware:
@@ -190,11 +252,18 @@ class Middleware:
     def __init__(self, case, arguments, state):
         self.case = case
         self.log = case.dir / f"{uuid.uuid4()}.log"
-        environment = {"TENUO_STATE_DIR": str(case.dir / state), "TENUO_DECISION_LOG": "1"}
+        environment = {
+            "TENUO_STATE_DIR": str(case.dir / state),
+            "TENUO_DECISION_LOG": "1",
+        }
         with self.log.open("w") as log:
-            self.process = subprocess.Popen([AGENT, *arguments.split()], cwd=case.dir, env=environment, stderr=log)
+            self.process = subprocess.Popen(
+                [AGENT, *arguments.split()], cwd=case.dir, env=environment, stderr=log
+            )
         case.addCleanup(self.stop, signal.SIGKILL)
-        self.address, self.admin = self.wait_for(r"listening on (\S+), admin on (\S+);").groups()
+        self.address, self.admin = self.wait_for(
+            r"listening on (\S+), admin on (\S+);"
+        ).groups()
         if "--insecure-dev" in arguments:
             self.channel = grpc.insecure_channel(self.address)
         else:
@@ -222,20 +291,37 @@ class Middleware:
             return error.code, error.read().decode()
 
     def metric(self, name):
-        return float(re.search(rf"^{re.escape(name)} (\S+)$", self.get("/metrics")[1], re.MULTILINE)[1])
+        return float(
+            re.search(
+                rf"^{re.escape(name)} (\S+)$", self.get("/metrics")[1], re.MULTILINE
+            )[1]
+        )
 
     def wait_for_version(self, version):
         eventually(lambda: self.metric("tenuo_openshell_policy_version") == version)
 
-    def evaluate(self, body, sandbox=SANDBOX, headers=(), request_id="r", token=None, **target):
+    def evaluate(
+        self, body, sandbox=SANDBOX, headers=(), request_id="r", token=None, **target
+    ):
         request = pb.HttpRequestEvaluation(
             phase=pb.SUPERVISOR_MIDDLEWARE_PHASE_PRE_CREDENTIALS,
             context={"request_id": request_id, "sandbox_id": sandbox},
-            target={"scheme": "https", "host": HOST, "port": PORT, "method": "POST", "path": "/mcp", **target},
-            headers=[{"name": name, "value": value} for name, value in dict(headers).items()],
+            target={
+                "scheme": "https",
+                "host": HOST,
+                "port": PORT,
+                "method": "POST",
+                "path": "/mcp",
+                **target,
+            },
+            headers=[
+                {"name": name, "value": value} for name, value in dict(headers).items()
+            ],
             body=body,
         )
-        return self.stub.EvaluateHttpRequest(request, metadata=self.case.token(sandbox) if token is None else token)
+        return self.stub.EvaluateHttpRequest(
+            request, metadata=self.case.token(sandbox) if token is None else token
+        )
 
     def verdict(self, body, **options):
         return verdict(self.evaluate(body, **options))

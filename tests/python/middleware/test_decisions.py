@@ -19,17 +19,40 @@ class Warrants(Case):
             ("invalid_authority", self.call("read_logs", READ, skew=-90)),
             ("invalid_authority", self.call("read_logs", READ, key=stranger)),
             ("invalid_authority", tampered),
-            ("constraint_denied", self.call("read_logs", {"service": "identity", "environment": "production"})),
+            (
+                "constraint_denied",
+                self.call(
+                    "read_logs", {"service": "identity", "environment": "production"}
+                ),
+            ),
             ("constraint_denied", self.call("read_logs", {**READ, "follow": True})),
-            ("constraint_denied", self.call("restart_service", {**RESTART, "replicas": 8})),
+            (
+                "constraint_denied",
+                self.call("restart_service", {**RESTART, "replicas": 8}),
+            ),
             ("tool_denied", self.call("drop_tables", {})),
             ("approval_required", self.call("restart_service", RESTART)),
-            ("untrusted_issuer", self.call("read_logs", READ, chain=[self.mint(issuer=stranger)])),
+            (
+                "untrusted_issuer",
+                self.call("read_logs", READ, chain=[self.mint(issuer=stranger)]),
+            ),
             ("expired", self.call("read_logs", READ, chain=[self.mint(ttl=7200)])),
-            ("missing_warrant", message("tools/call", {"name": "read_logs", "arguments": READ})),
-            ("invalid_request", message("tools/call", {"name": "read_logs", "_meta": {"tenuo": {"warrant": "x"}}})),
+            (
+                "missing_warrant",
+                message("tools/call", {"name": "read_logs", "arguments": READ}),
+            ),
+            (
+                "invalid_request",
+                message(
+                    "tools/call",
+                    {"name": "read_logs", "_meta": {"tenuo": {"warrant": "x"}}},
+                ),
+            ),
         ]
-        self.assertEqual([middleware.verdict(body) for _, body in cases], [expected for expected, _ in cases])
+        self.assertEqual(
+            [middleware.verdict(body) for _, body in cases],
+            [expected for expected, _ in cases],
+        )
 
     def test_a_cached_chain_expires(self):
         middleware = self.serve()
@@ -39,46 +62,82 @@ class Warrants(Case):
         self.assertEqual(middleware.verdict(body), "expired")
 
     def test_policy_is_picked_by_sandbox_and_destination(self):
-        self.policy["sandboxes"][OTHER]["trusted_roots"] = [bytes(self.approver.public_key.to_bytes()).hex()]
+        self.policy["sandboxes"][OTHER]["trusted_roots"] = [
+            bytes(self.approver.public_key.to_bytes()).hex()
+        ]
         self.publish()
         middleware, read = self.serve(), self.call("read_logs", READ)
         self.assertEqual(middleware.verdict(read), "allow")
         self.assertEqual(middleware.verdict(read, sandbox=OTHER), "untrusted_issuer")
-        self.assertEqual(middleware.verdict(read, sandbox="unlisted"), "verifier_failed")
-        self.assertEqual(middleware.verdict(read, host="LOGS.internal.", port=443), "allow")
-        self.assertEqual(middleware.verdict(self.call("echo", {}), host="logs.internal", port=443), "destination_denied")
-        for elsewhere in ({"host": "other.internal"}, {"port": 1}, {"path": "/mcp/../admin"}):
-            self.assertEqual(middleware.verdict(read, **elsewhere), "destination_denied")
-            self.assertEqual(middleware.verdict(b"", method="GET", **elsewhere), "destination_denied")
+        self.assertEqual(
+            middleware.verdict(read, sandbox="unlisted"), "verifier_failed"
+        )
+        self.assertEqual(
+            middleware.verdict(read, host="LOGS.internal.", port=443), "allow"
+        )
+        self.assertEqual(
+            middleware.verdict(self.call("echo", {}), host="logs.internal", port=443),
+            "destination_denied",
+        )
+        for elsewhere in (
+            {"host": "other.internal"},
+            {"port": 1},
+            {"path": "/mcp/../admin"},
+        ):
+            self.assertEqual(
+                middleware.verdict(read, **elsewhere), "destination_denied"
+            )
+            self.assertEqual(
+                middleware.verdict(b"", method="GET", **elsewhere), "destination_denied"
+            )
 
     def test_a_delegated_chain_is_narrower(self):
         middleware, worker = self.serve(), SigningKey.generate()
         child = (
             self.warrant.grant_builder()
-            .capability("read_logs", service=Exact("payments"), environment=Exact("dev"))
+            .capability(
+                "read_logs", service=Exact("payments"), environment=Exact("dev")
+            )
             .holder(worker.public_key)
             .ttl(60)
             .grant(self.holder)
         )
 
         def verdict(tool, arguments, chain=(self.warrant, child), key=worker):
-            return middleware.verdict(self.call(tool, arguments, chain=list(chain), key=key), sandbox=OTHER)
+            return middleware.verdict(
+                self.call(tool, arguments, chain=list(chain), key=key), sandbox=OTHER
+            )
 
         dev = {**READ, "environment": "dev"}
         self.assertEqual(verdict("read_logs", dev), "allow")
         self.assertEqual(verdict("read_logs", READ), "constraint_denied")
         self.assertEqual(verdict("echo", {}), "tool_denied")
-        self.assertEqual(verdict("read_logs", dev, key=self.holder), "invalid_authority")
+        self.assertEqual(
+            verdict("read_logs", dev, key=self.holder), "invalid_authority"
+        )
         self.assertEqual(verdict("read_logs", dev, chain=[child]), "untrusted_issuer")
-        self.assertEqual(verdict("read_logs", dev, chain=[self.mint(), child]), "invalid_authority")
+        self.assertEqual(
+            verdict("read_logs", dev, chain=[self.mint(), child]), "invalid_authority"
+        )
 
     def test_an_unlisted_argument_cannot_shadow_a_checked_one(self):
         middleware = self.serve()
-        constraints = {"_allow_unknown": True, "table": Regex("^logs_[a-z]+$"), "limit": Wildcard()}
-        open_ended = Warrant.mint_builder().capability("query", constraints).holder(self.holder.public_key).mint(self.issuer)
+        constraints = {
+            "_allow_unknown": True,
+            "table": Regex("^logs_[a-z]+$"),
+            "limit": Wildcard(),
+        }
+        open_ended = (
+            Warrant.mint_builder()
+            .capability("query", constraints)
+            .holder(self.holder.public_key)
+            .mint(self.issuer)
+        )
 
         def verdict(**arguments):
-            return middleware.verdict(self.call("query", {"limit": 1, **arguments}, chain=[open_ended]))
+            return middleware.verdict(
+                self.call("query", {"limit": 1, **arguments}, chain=[open_ended])
+            )
 
         self.assertEqual(verdict(table="logs_a", order="up"), "allow")
         self.assertEqual(verdict(table="users"), "constraint_denied")
@@ -95,21 +154,39 @@ class Approvals(Case):
         middleware, approval = self.serve(), self.approval(RESTART)
 
         def verdict(arguments=RESTART, sandbox=OTHER, **signing):
-            return middleware.verdict(self.call("restart_service", arguments, **signing), sandbox=sandbox)
+            return middleware.verdict(
+                self.call("restart_service", arguments, **signing), sandbox=sandbox
+            )
 
-        self.assertEqual(verdict({**RESTART, "replicas": 4}, approvals=[approval]), "invalid_authority")
-        self.assertEqual(verdict(approvals=[self.approval(RESTART, self.holder)]), "invalid_authority")
-        self.assertEqual(verdict(approvals=[self.approval(RESTART, at=int(time.time()) - 400)]), "invalid_authority")
+        self.assertEqual(
+            verdict({**RESTART, "replicas": 4}, approvals=[approval]),
+            "invalid_authority",
+        )
+        self.assertEqual(
+            verdict(approvals=[self.approval(RESTART, self.holder)]),
+            "invalid_authority",
+        )
+        self.assertEqual(
+            verdict(approvals=[self.approval(RESTART, at=int(time.time()) - 400)]),
+            "invalid_authority",
+        )
         self.assertEqual(verdict(approvals=[approval]), "allow")
         self.assertEqual(verdict(approvals=[approval]), "approval_replayed")
-        self.assertEqual(middleware.verdict(self.call("restart_service", RESTART, approvals=[approval], skew=60)), "approval_replayed")
+        self.assertEqual(
+            middleware.verdict(
+                self.call("restart_service", RESTART, approvals=[approval], skew=60)
+            ),
+            "approval_replayed",
+        )
 
     def test_a_repeated_proof_neither_blames_nor_spends_a_fresh_approval(self):
         middleware = self.serve()
         first, fresh = json.loads(self.approved()), self.approval(RESTART)
         self.assertEqual(middleware.verdict(json.dumps(first).encode()), "allow")
         later = self.call("restart_service", RESTART, approvals=[fresh], skew=60)
-        first["params"]["_meta"]["tenuo"]["approvals"] = json.loads(later)["params"]["_meta"]["tenuo"]["approvals"]
+        first["params"]["_meta"]["tenuo"]["approvals"] = json.loads(later)["params"][
+            "_meta"
+        ]["tenuo"]["approvals"]
         self.assertEqual(middleware.verdict(json.dumps(first).encode()), "pop_replayed")
         self.assertEqual(middleware.verdict(later), "allow")
 
@@ -120,13 +197,19 @@ class Approvals(Case):
         a, b, c = (self.approval(RESTART, key) for key in approvers)
 
         def verdict(approvals, skew=0):
-            return middleware.verdict(self.call("restart_service", RESTART, approvals=approvals, skew=skew))
+            return middleware.verdict(
+                self.call("restart_service", RESTART, approvals=approvals, skew=skew)
+            )
 
         self.assertEqual(verdict([a]), "approval_required")
-        self.assertEqual(verdict([a, self.approval(RESTART, approvers[0])]), "approval_required")
+        self.assertEqual(
+            verdict([a, self.approval(RESTART, approvers[0])]), "approval_required"
+        )
         self.assertEqual(verdict([a, b]), "allow")
         self.assertEqual(verdict([c, b], skew=60), "approval_replayed")
-        self.assertEqual(verdict([c, self.approval(RESTART, approvers[0])], skew=60), "allow")
+        self.assertEqual(
+            verdict([c, self.approval(RESTART, approvers[0])], skew=60), "allow"
+        )
 
     def test_a_race_has_one_winner(self):
         middleware, body = self.serve(), self.approved()
@@ -141,7 +224,10 @@ class Bodies(Case):
         envelope = json.dumps(self.envelope("echo", signed))
         head = f'{{ "id":"é", "jsonrpc":"2.0","method":"tools/call","params":{{"name":"echo", "arguments":{sent}'
         tail = f',"_meta":{{{rest}}}}} }}' if rest else "} }"
-        return f'{head},"_meta":{{"tenuo":{envelope}{rest and ","}{rest}}}}} }}'.encode(), (head + tail).encode()
+        return (
+            f'{head},"_meta":{{"tenuo":{envelope}{rest and ","}{rest}}}}} }}'.encode(),
+            (head + tail).encode(),
+        )
 
     def test_what_is_forwarded_is_what_was_sent(self):
         middleware = self.serve()
@@ -163,9 +249,21 @@ class Bodies(Case):
 
     def test_numbers_that_share_a_proof_are_denied(self):
         middleware = self.serve()
-        for signed, sent in [(2.0**64, "18446744073709551617"), (2**53, "9007199254740993.0"), (5, "5.0000000000000001")]:
-            self.assertEqual(middleware.verdict(self.spliced({"n": signed}, f'{{"n":{sent}}}')[0]), "invalid_request")
-            self.assertEqual(middleware.verdict(self.spliced({"n": signed}, json.dumps({"n": signed}))[0]), "allow")
+        for signed, sent in [
+            (2.0**64, "18446744073709551617"),
+            (2**53, "9007199254740993.0"),
+            (5, "5.0000000000000001"),
+        ]:
+            self.assertEqual(
+                middleware.verdict(self.spliced({"n": signed}, f'{{"n":{sent}}}')[0]),
+                "invalid_request",
+            )
+            self.assertEqual(
+                middleware.verdict(
+                    self.spliced({"n": signed}, json.dumps({"n": signed}))[0]
+                ),
+                "allow",
+            )
 
     def test_what_a_server_could_read_differently_is_denied(self):
         middleware, good = self.serve(), self.call("read_logs", READ)
@@ -188,21 +286,43 @@ class Bodies(Case):
             {"mcp-method": "tools/list"},
             {"mcp-name": "echo"},
         ]:
-            self.assertEqual(middleware.verdict(good, headers=headers), "invalid_request", headers)
+            self.assertEqual(
+                middleware.verdict(good, headers=headers), "invalid_request", headers
+            )
         for method in ("GET", "PUT", "post"):
             self.assertEqual(middleware.verdict(good, method=method), "invalid_request")
-        agreeing = {"content-type": "Application/JSON; charset=UTF-8", "mcp-method": "tools/call", "mcp-name": "read_logs"}
+        agreeing = {
+            "content-type": "Application/JSON; charset=UTF-8",
+            "mcp-method": "tools/call",
+            "mcp-name": "read_logs",
+        }
         self.assertEqual(middleware.verdict(good, headers=agreeing), "allow")
 
     def test_what_needs_no_warrant(self):
-        self.entry["mcp"] = {"passthrough_methods": ["resources/read"], "allow_client_responses": True}
+        self.entry["mcp"] = {
+            "passthrough_methods": ["resources/read"],
+            "allow_client_responses": True,
+        }
         self.publish()
         middleware = self.serve()
-        for method in ("initialize", "server/discover", "tools/list", "notifications/progress", "subscriptions/listen"):
-            result = middleware.evaluate(message(method), sandbox=OTHER, headers={"mcp-method": method})
+        for method in (
+            "initialize",
+            "server/discover",
+            "tools/list",
+            "notifications/progress",
+            "subscriptions/listen",
+        ):
+            result = middleware.evaluate(
+                message(method), sandbox=OTHER, headers={"mcp-method": method}
+            )
             self.assertEqual((result.reason, result.has_body), ("", False))
         for method in ("GET", "DELETE"):
             self.assertEqual(middleware.verdict(b"", method=method), "allow")
-        for opted_in in (message("resources/read", {"uri": "file:///a"}), b'{"jsonrpc":"2.0","id":1,"result":{}}'):
+        for opted_in in (
+            message("resources/read", {"uri": "file:///a"}),
+            b'{"jsonrpc":"2.0","id":1,"result":{}}',
+        ):
             self.assertEqual(middleware.verdict(opted_in), "allow")
-            self.assertEqual(middleware.verdict(opted_in, sandbox=OTHER), "invalid_request")
+            self.assertEqual(
+                middleware.verdict(opted_in, sandbox=OTHER), "invalid_request"
+            )

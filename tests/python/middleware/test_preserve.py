@@ -20,9 +20,13 @@ class Preserve(Case):
         self.entry["forward_proof"] = "preserve"
         self.publish()
         worker = SigningKey.generate()
-        narrower = self.warrant.grant_builder().capability("read_logs", service=Exact("payments"), environment=Exact("staging"))
+        narrower = self.warrant.grant_builder().capability(
+            "read_logs", service=Exact("payments"), environment=Exact("staging")
+        )
         child = narrower.holder(worker.public_key).ttl(60).grant(self.holder)
-        self.body = self.call("read_logs", READ, chain=[self.warrant, child], key=worker)
+        self.body = self.call(
+            "read_logs", READ, chain=[self.warrant, child], key=worker
+        )
         self.middleware = self.serve()
 
     def forwarded(self, **options):
@@ -40,23 +44,39 @@ class Preserve(Case):
         eventually(lambda: server.started)
 
         def post(path, body, headers=()):
-            headers = {"content-type": "application/json", "accept": "application/json, text/event-stream", **dict(headers)}
-            with urllib.request.urlopen(urllib.request.Request(url + path, body, headers)) as response:
+            headers = {
+                "content-type": "application/json",
+                "accept": "application/json, text/event-stream",
+                **dict(headers),
+            }
+            with urllib.request.urlopen(
+                urllib.request.Request(url + path, body, headers)
+            ) as response:
                 return json.load(response)
 
         return post
 
     def test_an_mcp_server_accepts_the_chain(self):
-        authorization = TenuoServerMiddleware(MCPVerifier(authorizer=Authorizer(trusted_roots=[self.issuer.public_key])))
+        authorization = TenuoServerMiddleware(
+            MCPVerifier(authorizer=Authorizer(trusted_roots=[self.issuer.public_key]))
+        )
         server = MCPServer("logs", middleware=[authorization])
 
         @authorization.tool(server)
         def read_logs(service: str, environment: str) -> str:
             return f"{service} in {environment}"
 
-        post = self.host(server.streamable_http_app(stateless_http=True, json_response=True))
-        self.assertEqual(post("/mcp", self.forwarded())["result"]["content"][0]["text"], "payments in staging")
-        self.assertTrue(post("/mcp", self.forwarded(sandbox=OTHER))["result"]["isError"], "stripped, it is refused")
+        post = self.host(
+            server.streamable_http_app(stateless_http=True, json_response=True)
+        )
+        self.assertEqual(
+            post("/mcp", self.forwarded())["result"]["content"][0]["text"],
+            "payments in staging",
+        )
+        self.assertTrue(
+            post("/mcp", self.forwarded(sandbox=OTHER))["result"]["isError"],
+            "stripped, it is refused",
+        )
 
     def test_an_a2a_worker_accepts_the_chain(self):
         worker = A2AServer(
@@ -75,11 +95,24 @@ class Preserve(Case):
 
         post = self.host(worker.app)
         envelope = json.loads(self.forwarded())["params"]["_meta"]["tenuo"]
-        proof = base64.urlsafe_b64encode(base64.b64decode(envelope["signature"])).decode()
+        proof = base64.urlsafe_b64encode(
+            base64.b64decode(envelope["signature"])
+        ).decode()
 
         def send(arguments):
-            task = {"jsonrpc": "2.0", "id": 1, "method": "task/send", "params": {"task": {"skill": "read_logs", "arguments": arguments}}}
-            return post("/a2a", json.dumps(task).encode(), {"X-Tenuo-Warrant": envelope["warrant"], "X-Tenuo-PoP": proof})
+            task = {
+                "jsonrpc": "2.0",
+                "id": 1,
+                "method": "task/send",
+                "params": {"task": {"skill": "read_logs", "arguments": arguments}},
+            }
+            return post(
+                "/a2a",
+                json.dumps(task).encode(),
+                {"X-Tenuo-Warrant": envelope["warrant"], "X-Tenuo-PoP": proof},
+            )
 
-        self.assertEqual(send(READ).get("result", {}).get("output"), "payments in staging")
+        self.assertEqual(
+            send(READ).get("result", {}).get("output"), "payments in staging"
+        )
         self.assertIn("error", send({**READ, "environment": "dev"}))

@@ -13,12 +13,18 @@ from harness import READ, Case, eventually
 
 class Embedded(Case):
     def test_what_is_spent_survives_kill_9(self):
-        middleware, bodies = self.serve(), [self.call("echo", {}), self.approved(), self.call("read_logs", READ)]
+        middleware, bodies = (
+            self.serve(),
+            [self.call("echo", {}), self.approved(), self.call("read_logs", READ)],
+        )
         self.assertEqual([middleware.verdict(body) for body in bodies], ["allow"] * 3)
         self.assertIn("another running agent", self.agent(self.flags(), 2).stderr)
         middleware.stop(signal.SIGKILL)
         middleware = self.serve()
-        self.assertEqual([middleware.verdict(body) for body in bodies], ["pop_replayed", "approval_replayed", "allow"])
+        self.assertEqual(
+            [middleware.verdict(body) for body in bodies],
+            ["pop_replayed", "approval_replayed", "allow"],
+        )
         self.assertEqual(middleware.verdict(self.call("echo", {"n": 2})), "allow")
 
     def test_a_deleted_store_is_noticed(self):
@@ -27,7 +33,9 @@ class Embedded(Case):
         middleware.stop()
         shutil.rmtree(self.dir / "state/replay")
         middleware = self.serve()
-        self.assertEqual([middleware.verdict(body) for body in bodies], ["verifier_failed"] * 2)
+        self.assertEqual(
+            [middleware.verdict(body) for body in bodies], ["verifier_failed"] * 2
+        )
 
 
 class Valkey(Case):
@@ -39,7 +47,13 @@ class Valkey(Case):
             f"--bind 127.0.0.1 --port 0 --tls-port {port} --tls-auth-clients no --tls-cert-file {self.dir}/tls.pem "
             f"--tls-key-file {self.dir}/tls.key --tls-ca-cert-file {self.dir}/ca.pem --requirepass secret --dir {folder}"
         )
-        command = [f"{os.environ['VALKEY_BIN']}/valkey-server", *arguments.split(), "--save", "", *options]
+        command = [
+            f"{os.environ['VALKEY_BIN']}/valkey-server",
+            *arguments.split(),
+            "--save",
+            "",
+            *options,
+        ]
         server = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         self.addCleanup(lambda: (server.kill(), server.wait()))
         eventually(lambda: "PONG" in self.cli(f"-p {port} ping"))
@@ -47,17 +61,26 @@ class Valkey(Case):
 
     def cli(self, arguments):
         command = f"{os.environ['VALKEY_BIN']}/valkey-cli --tls --cacert {self.dir}/ca.pem -a secret {arguments}"
-        return subprocess.run(command.split(), capture_output=True, text=True, check=False).stdout
+        return subprocess.run(
+            command.split(), capture_output=True, text=True, check=False
+        ).stdout
 
     def replica(self, name, store="--replay-redis-url rediss://:secret@127.0.0.1:7000"):
         return self.serve(f"{store} --replay-redis-ca ca.pem", state=name)
 
     def race(self, replicas):
         for count in range(1, 6):
-            for body, loser in [(self.approved(count), "approval_replayed"), (self.call("echo", {"n": count}), "pop_replayed")]:
+            for body, loser in [
+                (self.approved(count), "approval_replayed"),
+                (self.call("echo", {"n": count}), "pop_replayed"),
+            ]:
                 with ThreadPoolExecutor(8) as pool:
-                    attempts = [pool.submit(replica.verdict, body) for replica in replicas * 4]
-                self.assertEqual(sorted(it.result() for it in attempts), ["allow"] + [loser] * 7)
+                    attempts = [
+                        pool.submit(replica.verdict, body) for replica in replicas * 4
+                    ]
+                self.assertEqual(
+                    sorted(it.result() for it in attempts), ["allow"] + [loser] * 7
+                )
 
     def test_a_race_on_two_replicas_has_one_winner(self):
         self.start(7000)
@@ -67,17 +90,32 @@ class Valkey(Case):
         ports = (7001, 7002, 7003)
         for port in ports:
             self.start(port, "--cluster-enabled", "yes", "--tls-cluster", "yes")
-        self.cli(f"--cluster create {' '.join(f'127.0.0.1:{port}' for port in ports)} --cluster-yes")
-        eventually(lambda: all("cluster_state:ok" in self.cli(f"-p {port} cluster info") for port in ports))
-        stores = [f"--replay-redis-cluster-urls rediss://:secret@127.0.0.1:{port},rediss://:secret@127.0.0.1:7003" for port in ports]
+        self.cli(
+            f"--cluster create {' '.join(f'127.0.0.1:{port}' for port in ports)} --cluster-yes"
+        )
+        eventually(
+            lambda: all(
+                "cluster_state:ok" in self.cli(f"-p {port} cluster info")
+                for port in ports
+            )
+        )
+        stores = [
+            f"--replay-redis-cluster-urls rediss://:secret@127.0.0.1:{port},rediss://:secret@127.0.0.1:7003"
+            for port in ports
+        ]
         self.race([self.replica("a", stores[0]), self.replica("b", stores[1])])
 
     def test_an_outage_denies_and_an_empty_store_accepts_nothing_old(self):
         server = self.start(7000)
-        replica, spent = self.replica("a"), [self.call("echo", {}, skew=60), self.approved()]
+        replica, spent = (
+            self.replica("a"),
+            [self.call("echo", {}, skew=60), self.approved()],
+        )
         self.assertEqual([replica.verdict(body) for body in spent], ["allow"] * 2)
         server.send_signal(signal.SIGSTOP)
-        self.assertEqual(replica.verdict(self.call("echo", {"n": 1})), "verifier_failed")
+        self.assertEqual(
+            replica.verdict(self.call("echo", {"n": 1})), "verifier_failed"
+        )
         server.kill()
         server.wait()
         self.assertEqual(replica.verdict(self.approved(2)), "verifier_failed")
@@ -88,9 +126,13 @@ class Valkey(Case):
         replica.wait_for("lost data")
         eventually(lambda: replica.get("/ready")[0] == 200)
         for each in (replica, self.replica("new")):
-            self.assertEqual([each.verdict(body) for body in spent], ["verifier_failed"] * 2)
+            self.assertEqual(
+                [each.verdict(body) for body in spent], ["verifier_failed"] * 2
+            )
         time.sleep(1)
-        self.assertEqual(replica.verdict(self.approved(4, at=int(time.time()) + 30)), "allow")
+        self.assertEqual(
+            replica.verdict(self.approved(4, at=int(time.time()) + 30)), "allow"
+        )
 
     def test_a_replica_with_no_memory_takes_no_approval_older_than_the_store(self):
         self.start(7000)
@@ -106,7 +148,11 @@ class Valkey(Case):
         replica, body = self.replica("a"), self.call("echo", {})
         self.cli("-p 7000 save")
         self.assertEqual(replica.verdict(body), "allow")
-        eventually(lambda: '"count":1' in next((self.dir / "a").glob("valkey-*.json")).read_text())
+        eventually(
+            lambda: (
+                '"count":1' in next((self.dir / "a").glob("valkey-*.json")).read_text()
+            )
+        )
         replica.stop(signal.SIGKILL)
         server.kill()
         server.wait()
@@ -125,5 +171,7 @@ class Valkey(Case):
     def test_an_unreachable_store_stops_the_start(self):
         with socket.create_server(("127.0.0.1", 0)) as closed:
             port = closed.getsockname()[1]
-        ran = self.agent(f"{self.flags()} --replay-redis-url rediss://:secret@127.0.0.1:{port}", 3)
+        ran = self.agent(
+            f"{self.flags()} --replay-redis-url rediss://:secret@127.0.0.1:{port}", 3
+        )
         self.assertNotIn("secret", ran.stderr)
