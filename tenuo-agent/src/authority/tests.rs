@@ -39,7 +39,7 @@ fn key(n: u8) -> SigningKey {
 /// A link as a change to its parent. Some changes widen it, which no builder would allow.
 #[derive(Clone, Debug)]
 struct Link {
-    issued_later: u64,
+    issued_later: i64,
     expires_sooner: i64,
     replicas_fewer: i8,
     forged: bool,
@@ -61,7 +61,7 @@ struct Attempt {
 }
 
 fn link() -> impl Strategy<Value = Link> {
-    (0..20u64, -2..60i64, prop_oneof![12 => 0..2i8, 1 => Just(-1)], prop::bool::weighted(0.04)).prop_map(
+    (-2..20i64, -2..60i64, prop_oneof![12 => 0..2i8, 1 => Just(-1)], prop::bool::weighted(0.04)).prop_map(
         |(issued_later, expires_sooner, replicas_fewer, forged)| Link {
             issued_later,
             expires_sooner,
@@ -139,7 +139,7 @@ fn chain(links: &[Link], approvals_needed: u32) -> Vec<Warrant> {
         let payload = &mut warrant.payload;
         (payload.id, payload.depth) = (WarrantId::from_bytes([depth; 16]), depth.into());
         (payload.issuer, payload.holder) = (signer.public_key(), key(depth + 1).public_key());
-        payload.issued_at += link.issued_later;
+        payload.issued_at = payload.issued_at.strict_add_signed(link.issued_later);
         payload.expires_at = payload.expires_at.strict_sub_signed(link.expires_sooner);
         payload.parent_hash = chain.last().map(|parent| Sha256::digest(&parent.payload_bytes).into());
         payload.tools.iter_mut().for_each(|(tool, set)| *set = constraints(tool, replicas));

@@ -4,7 +4,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import OTHER, READ, RESTART, Case, message
+from harness import OTHER, READ, RESTART, Case, eventually, message
 from tenuo import Exact, Regex, SigningKey, Warrant, Wildcard
 
 
@@ -54,11 +54,20 @@ class Warrants(Case):
             [expected for expected, _ in cases],
         )
 
+    def test_an_envelope_among_the_arguments_is_no_warrant(self):
+        arguments = {**READ, "_tenuo": self.envelope("read_logs", READ)}
+        body = message("tools/call", {"name": "read_logs", "arguments": arguments})
+        self.assertEqual(self.serve().verdict(body), "missing_warrant")
+
     def test_a_cached_chain_expires(self):
         middleware = self.serve()
-        body = self.call("read_logs", READ, chain=[self.mint(ttl=3)])
-        self.assertEqual(middleware.verdict(body), "allow")
-        time.sleep(3)
+
+        def allowed_call():
+            body = self.call("read_logs", READ, chain=[self.mint(ttl=2)])
+            return middleware.verdict(body) == "allow" and body
+
+        body = eventually(allowed_call)
+        time.sleep(2)
         self.assertEqual(middleware.verdict(body), "expired")
 
     def test_policy_is_picked_by_sandbox_and_destination(self):

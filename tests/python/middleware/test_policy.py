@@ -239,9 +239,15 @@ class Policy(Case):
             (middleware.verdict(read), middleware.get("/ready")[0]),
             ("verifier_failed", 503),
         )
-        self.agent(f"revoke --refresh --issuer-key issuer.key {SIGNED}")
-        middleware.wait_for_version(3)
-        self.assertEqual(middleware.verdict(read), "allow")
+
+        def allowed_after_refresh():
+            refresh = f"revoke --refresh --issuer-key issuer.key {SIGNED} --format json"
+            middleware.wait_for_version(
+                json.loads(self.agent(refresh).stdout)["version"]
+            )
+            return middleware.verdict(read) == "allow"
+
+        eventually(allowed_after_refresh)
 
     def test_reusable_approvals_need_the_flag(self):
         self.policy["approval_replay_protection"] = False

@@ -212,6 +212,17 @@ class Receipts(Case):
             [("allow", self.warrant.id), ("deny", self.warrant.id)],
         )
 
+        # The same receipts as bare lines are a log of tenuo-openshell's, which `serve` continues.
+        lines = sink.path.read_text().splitlines()
+        (self.dir / "peer.jsonl").write_text(
+            "".join(json.loads(it)["receipt"] + "\n" for it in lines)
+        )
+        (self.dir / "peer.key").write_bytes(bytes(key.secret_key_bytes()))
+        self.serve(
+            "--receipt-log peer.jsonl --receipt-key peer.key --require-receipts"
+        ).evaluate(b"{")
+        self.assertEqual(self.verify("--log peer.jsonl")["entries"], 3)
+
         restarted = core.ReceiptIssuer(key)
         restarted.bind_authorizer(authorizer)
         sink.handle(restarted.issue_receipt(checked, "read_logs", True, now, "3"))
