@@ -55,6 +55,7 @@ fn this_host_is_ready_and_nothing_is_left_behind() {
     assert_eq!(report["ready"], true);
     assert!(report["landlock_abi"].as_u64().unwrap() >= 3);
     assert_eq!(report["seccomp_listener_mode"], "killable");
+    assert_check(&report, "fence_programs", "pass", "");
     assert_eq!(seen(), before);
     let text = lab.agent("preflight").env("PATH", "/nonexistent").run().ok();
     assert!(text.stdout.contains("This host is ready"), "{text}");
@@ -91,6 +92,13 @@ fn a_kernel_without_addfd_is_not_ready() {
 }
 
 #[test]
+fn a_kernel_that_loads_no_programs_is_not_ready() {
+    let lab = Lab::new();
+    refuse([(libc::SYS_bpf, Vec::new())].into(), libc::ENOSYS);
+    assert_check(&preflight(&lab).run().expect_status(1).json(), "fence_programs", "fail", "");
+}
+
+#[test]
 fn landlock_is_absent_switched_off_or_only_pretending() {
     let lab = Lab::new();
     // Errno 0 makes a call succeed without effect. The newest filter gives the errno.
@@ -117,6 +125,7 @@ fn without_root_what_cannot_be_tried_is_unknown() {
     assert_check(&report, "landlock", "pass", "ABI");
     assert_check(&report, "seccomp_addfd_send", "pass", "");
     assert_check(&report, "capabilities", "unknown", "without root");
+    assert_check(&report, "fence_programs", "unknown", "without root");
 }
 
 #[test]

@@ -10,6 +10,9 @@ use crate::sys::cgroup;
 
 pub(super) const NAMES: [&str; 3] = ["capabilities", "cgroup_v2", "bpffs"];
 
+/// The fence mounts this one itself if need be.
+const USUAL_BPFFS: &str = "/sys/fs/bpf";
+
 /// The capabilities that the agent uses, by bit. `CAP_SYS_ADMIN` includes `CAP_BPF` and `CAP_PERFMON`.
 const CAPABILITIES: [(u8, &str); 6] = [
     (6, "CAP_SETGID"),
@@ -67,6 +70,10 @@ fn bpffs(name: &str) -> Check {
     if nearest.is_some_and(|fs| fs.filesystem_type() == BPF_FS_MAGIC) {
         return Check::pass(name, format!("{} is on a bpffs", pins.display()));
     }
+    if !pins.starts_with(USUAL_BPFFS) {
+        let remedy = "mount a bpffs there, or unset TENUO_PIN_DIR";
+        return Check::fail(name, format!("{} is not on a bpffs", pins.display()), remedy);
+    }
     if !is_privileged() {
         return Check::needs_root(name);
     }
@@ -78,5 +85,5 @@ fn mount_privately() -> Trial {
     let none = None::<&str>;
     unshare(CloneFlags::CLONE_NEWNS).step("make a mount namespace")?;
     mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none).step("make mounts private")?;
-    mount(Some("bpf"), "/sys/fs/bpf", Some("bpf"), MsFlags::empty(), none).step("mount a bpffs")
+    mount(Some("bpf"), USUAL_BPFFS, Some("bpf"), MsFlags::empty(), none).step("mount a bpffs")
 }

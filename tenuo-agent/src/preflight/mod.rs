@@ -4,6 +4,7 @@ mod check;
 mod child;
 mod container;
 mod engines;
+mod fence;
 mod host;
 pub mod landlock;
 pub mod seccomp;
@@ -31,6 +32,7 @@ pub struct Report {
 pub fn run() -> Report {
     let engines =
         [engines::DOCKER, engines::PODMAN].map(|engine| (engine.name, Probe::start(|| engine.probe())));
+    let fence = Probe::start(fence::probe);
     let container = Probe::start(container::probe);
     let host = Probe::start(host::probe);
     let seccomp = Probe::start(seccomp::probe);
@@ -52,6 +54,7 @@ pub fn run() -> Report {
     }
     engines::weigh(&mut checks[first_engine..]);
     checks.extend(host.finish().unwrap_or_else(|problem| untried(&host::NAMES, &problem)));
+    checks.extend(fence.finish().unwrap_or_else(|problem| untried(&fence::NAMES, &problem)));
 
     let ready = checks.iter().all(|check| check.status <= Status::Warn);
     Report { ready, landlock_abi, seccomp_listener_mode: seccomp.listener_mode, checks }
