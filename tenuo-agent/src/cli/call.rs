@@ -23,6 +23,9 @@ pub struct Args {
     /// The MCP server. Without one, the call goes to the signing proxy
     #[arg(long, value_name = "URL", env = "TENUO_MCP_UPSTREAM")]
     mcp_url: Option<Upstream>,
+    /// The Authorization header, such as "Bearer $TOKEN" with a credential's placeholder
+    #[arg(long, value_name = "VALUE", env = "TENUO_MCP_AUTHORIZATION", hide_env_values = true)]
+    authorization: Option<http::HeaderValue>,
     /// Go through the signing proxy, as an MCP client would, although the server is known
     #[arg(long, group = "how")]
     via_proxy: bool,
@@ -53,7 +56,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let call = Call::new(&args.tool, &args.arguments).or_usage()?;
+    let call =
+        Call::new(&args.tool, &args.arguments).or_usage()?.with_authorization(args.authorization.clone());
     super::block_on(async {
         let report = match &args.sandbox {
             Some(name) => args.remote.reach(name).call(&args.for_sandbox(), args.timeout).await?,
@@ -101,6 +105,8 @@ impl Args {
         let mut words: Vec<_> =
             flags.iter().filter(|(_, set)| *set).map(|(flag, _)| flag.to_string()).collect();
         words.extend(self.mcp_url.iter().map(|url| format!("--mcp-url={}", url.as_str())));
+        let authorization = self.authorization.iter().filter_map(|value| value.to_str().ok());
+        words.extend(authorization.map(|value| format!("--authorization={value}")));
         words.extend((self.proxy != holder::DEFAULT_LISTEN).then(|| format!("--proxy={}", self.proxy)));
         words.extend([format!("--timeout={}", self.timeout.as_secs()), "--".into(), self.tool.clone()]);
         words.extend(self.arguments.iter().cloned());

@@ -29,6 +29,8 @@ const MAX_RESPONSE_BYTES: usize = 16 << 20;
 pub struct Call {
     tool: String,
     arguments: BTreeMap<String, Box<RawValue>>,
+    /// Sent with every request.
+    headers: HeaderMap,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -53,7 +55,11 @@ impl Call {
                 return Err(InvalidArgument::Repeated(name.into()));
             }
         }
-        Ok(Self { tool: tool.into(), arguments })
+        Ok(Self { tool: tool.into(), arguments, headers: HeaderMap::new() })
+    }
+
+    pub fn with_authorization(self, value: Option<HeaderValue>) -> Self {
+        Self { headers: value.map(|value| (header::AUTHORIZATION, value)).into_iter().collect(), ..self }
     }
 
     /// Makes the call. Without a `signer` it goes out as it is: unsigned, unless `upstream` is a signing proxy.
@@ -72,7 +78,7 @@ impl Call {
     }
 
     async fn exchange(&self, relay: &Relay) -> Result<Value, String> {
-        let (headers, meta) = match open_session(relay).await {
+        let (headers, meta) = match open_session(relay, self.headers.clone()).await {
             Some(headers) => (headers, String::new()),
             // A server of 2026-07-28 may have no handshake. Any other fault shows again in the call's answer.
             None => {
@@ -85,7 +91,14 @@ impl Call {
                     [(VERSION, SELF_CONTAINED), ("mcp-method", "tools/call"), ("mcp-name", &self.tool)];
                 let headers =
                     fields.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)));
-                (headers.collect(), format!(r#","_meta":{meta}"#))
+                (
+                    self.headers
+                        .iter()
+                        .map(|(name, value)| (name.clone(), value.clone()))
+                        .chain(headers)
+                        .collect(),
+                    format!(r#","_meta":{meta}"#),
+                )
             }
         };
         let arguments = serde_json::to_string(&self.arguments).map_err(|error| error.to_string())?;
@@ -102,10 +115,9 @@ impl Call {
 }
 
 /// Does the handshake, and gives the headers that later requests carry.
-async fn open_session(relay: &Relay) -> Option<HeaderMap> {
+async fn open_session(relay: &Relay, mut headers: HeaderMap) -> Option<HeaderMap> {
     let params = json!({ "protocolVersion": WITH_SESSION, "capabilities": {}, "clientInfo": client_info() });
     let initialize = json!({ "jsonrpc": "2.0", "id": 0, "method": "initialize", "params": params });
-    let mut headers = HeaderMap::new();
     let response = relay.send(request(Method::POST, &headers, initialize.to_string())).await;
     if let Some(session) = response.headers().get(SESSION) {
         headers.insert(SESSION, session.clone());
