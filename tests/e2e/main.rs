@@ -3,6 +3,7 @@
 //! Run them with `cargo xtask test`, which gets their tools and the privileges that they need.
 
 mod cli;
+mod demo;
 mod fence;
 mod holder;
 mod middleware;

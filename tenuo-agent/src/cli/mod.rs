@@ -4,7 +4,9 @@ mod alias;
 mod approve;
 mod call;
 mod delegate;
+mod demo;
 mod events;
+mod exec;
 mod exit;
 mod fence;
 mod grant;
@@ -44,6 +46,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show the whole story on this machine, with nothing else installed
+    Demo(demo::Args),
     /// Print the blocks that attach the middleware to an OpenShell gateway and its sandboxes
     Register(Box<register::Args>),
     /// Serve the warrant middleware to OpenShell, without privileges
@@ -76,6 +80,8 @@ enum Command {
     Holder(Box<holder::Args>),
     /// Check that this host can run OpenShell's sandboxes and the fence
     Preflight(preflight::Args),
+    /// Run a command in an embedded sandbox, under an OpenShell policy
+    Exec(Box<exec::Args>),
 }
 
 /// Runs the process's command line. No thread is started here, so a command may fork or unshare.
@@ -109,6 +115,8 @@ fn dispatch(command: Command) -> Outcome {
         Command::Call(args) => call::run(*args),
         Command::Holder(args) => holder::run(*args),
         Command::Preflight(args) => preflight::run(args),
+        Command::Exec(args) => exec::run(*args),
+        Command::Demo(args) => demo::run(args),
     }
 }
 

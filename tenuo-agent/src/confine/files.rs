@@ -26,12 +26,14 @@ pub struct Grant {
     pub access: Access,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Access {
     /// Read and run.
     Read,
-    /// Also create, change and delete.
+    /// Write to a file, and not read it.
+    Overwrite,
+    /// Read, run, create, change and delete.
     Write,
     /// Also connect to Unix sockets that others listen on. Landlock checks that from ABI 9.
     Connect,
@@ -78,6 +80,7 @@ fn rights(access: Access, abi: ABI) -> BitFlags<AccessFs> {
     let all = AccessFs::from_all(abi) & !(AccessFs::MakeChar | AccessFs::MakeBlock);
     match access {
         Access::Read => AccessFs::from_read(abi),
+        Access::Overwrite => AccessFs::WriteFile | AccessFs::Truncate,
         Access::Write => all & !AccessFs::ResolveUnix,
         Access::Connect => all,
     }

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use axum::body::Body;
 use bytes::Bytes;
-use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::header::{self, HeaderValue};
 use http::{Method, Request, Response, StatusCode};
 use url::Url;
 
 use super::{Check, Holder, Refusal};
+use crate::hop_by_hop::end_to_end;
 use crate::text::error_chain;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -161,17 +162,4 @@ pub(super) fn refuse(status: StatusCode, refusal: &Refusal, id: Option<&str>) ->
     *response.status_mut() = status;
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
-}
-
-/// Drops the headers that concern only one connection.
-fn end_to_end(mut headers: HeaderMap) -> HeaderMap {
-    let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    let listed: Vec<HeaderName> =
-        listed.flat_map(|it| it.split(',')).filter_map(|it| it.trim().parse().ok()).collect();
-    let fixed = "connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer \
-                 transfer-encoding upgrade";
-    for name in listed.iter().map(HeaderName::as_str).chain(fixed.split_whitespace()) {
-        headers.remove(name);
-    }
-    headers
 }

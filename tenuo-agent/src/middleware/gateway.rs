@@ -18,7 +18,14 @@ type Error = Box<dyn std::error::Error + Send + Sync>;
 pub struct Gateway {
     credentials: Credentials,
     ca_pem: String,
-    token_key: EncodingKey,
+    tokens: TokenIssuer,
+}
+
+/// Signs extension tokens with a gateway's key.
+pub struct TokenIssuer {
+    issuer: String,
+    key_id: String,
+    key: EncodingKey,
 }
 
 impl Gateway {
@@ -36,7 +43,6 @@ impl Gateway {
         let mut server = CertificateParams::new(names.iter().map(|&name| name.into()).collect::<Vec<_>>())?;
         server.distinguished_name.push(DnType::CommonName, "tenuo-agent middleware");
         let signing_key = SigningKey::generate();
-        let pkcs8 = Ed25519KeyPair::from_seed_unchecked(&signing_key.secret_key_bytes())?.to_pkcs8v1()?;
         let credentials = Credentials {
             certificate_pem: server.signed_by(&key, &ca)?.pem().into(),
             key_pem: key.serialize_pem().into(),
@@ -44,7 +50,7 @@ impl Gateway {
             gateway_id: Self::ID.into(),
             key_id: Some(signing_key.public_key().fingerprint()),
         };
-        Ok(Self { credentials, ca_pem: ca.pem(), token_key: EncodingKey::from_ed_der(pkcs8.as_ref()) })
+        Ok(Self { credentials, ca_pem: ca.pem(), tokens: TokenIssuer::new(Self::ID, &signing_key)? })
     }
 
     /// What the middleware needs.
@@ -63,19 +69,31 @@ impl Gateway {
 
     /// The `authorization` value for a sandbox's supervisor, or with `None` for the gateway itself.
     pub fn bearer(&self, sandbox: Option<&SandboxId>) -> Result<AsciiMetadataValue, Error> {
+        self.tokens.bearer(DEFAULT_AUDIENCE, sandbox)
+    }
+}
+
+impl TokenIssuer {
+    pub fn new(gateway_id: &str, key: &SigningKey) -> Result<Self, Error> {
+        let pkcs8 = Ed25519KeyPair::from_seed_unchecked(&key.secret_key_bytes())?.to_pkcs8v1()?;
+        let (issuer, key_id) = (caller::issuer(gateway_id), key.public_key().fingerprint());
+        Ok(Self { issuer, key_id, key: EncodingKey::from_ed_der(pkcs8.as_ref()) })
+    }
+
+    pub fn bearer(&self, audience: &str, sandbox: Option<&SandboxId>) -> Result<AsciiMetadataValue, Error> {
         let mut header = Header::new(Algorithm::EdDSA);
-        (header.typ, header.kid) = (Some(caller::TOKEN_TYPE.into()), self.credentials.key_id.clone());
-        let (issuer, now) = (caller::issuer(Self::ID), unix_now());
+        (header.typ, header.kid) = (Some(caller::TOKEN_TYPE.into()), Some(self.key_id.clone()));
+        let (issuer, now) = (self.issuer.clone(), unix_now());
         let claims = Claims {
             sub: sandbox.map_or(issuer.clone(), |id| format!("spiffe://openshell/sandbox/{id}")),
             iss: issuer,
-            aud: DEFAULT_AUDIENCE.into(),
+            aud: audience.into(),
             iat: now,
-            exp: now + Self::TOKEN_SECS,
+            exp: now + Gateway::TOKEN_SECS,
             jti: uuid::Uuid::new_v4().to_string(),
             caller_kind: sandbox.map_or("gateway", |_| "supervisor").into(),
             sandbox_id: sandbox.cloned(),
         };
-        Ok(format!("Bearer {}", jsonwebtoken::encode(&header, &claims, &self.token_key)?).try_into()?)
+        Ok(format!("Bearer {}", jsonwebtoken::encode(&header, &claims, &self.key)?).try_into()?)
     }
 }

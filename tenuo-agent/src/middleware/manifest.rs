@@ -25,13 +25,18 @@ pub fn manifest(audience: &str, with_results: bool) -> MiddlewareManifest {
         service_version: env!("CARGO_PKG_VERSION").into(),
         bindings,
         expected_audience: audience.into(),
-        extension: Some(PeerMetadata {
-            protocol_version: Some(VERSION),
-            implementation_name: env!("CARGO_PKG_NAME").into(),
-            implementation_version: env!("CARGO_PKG_VERSION").into(),
-            supported_capabilities: vec![CONTRACT.into()],
-            required_capabilities: vec![CONTRACT.into()],
-        }),
+        extension: Some(peer_metadata()),
+    }
+}
+
+/// What this program says of itself, as a middleware and as the caller of one.
+pub fn peer_metadata() -> PeerMetadata {
+    PeerMetadata {
+        protocol_version: Some(VERSION),
+        implementation_name: env!("CARGO_PKG_NAME").into(),
+        implementation_version: env!("CARGO_PKG_VERSION").into(),
+        supported_capabilities: vec![CONTRACT.into()],
+        required_capabilities: vec![CONTRACT.into()],
     }
 }
 

@@ -9,9 +9,9 @@ use tokio::process::Command;
 use super::parse_listing;
 use crate::holder::Pending;
 use crate::holder::call::Report;
-use crate::keys;
 use crate::openshell::cli::{self, Captured, Cli, CliError};
 use crate::warrant::{Chain, Narrowing};
+use crate::{keys, paths, sandbox};
 
 /// A running sandbox: an embedded one if there is one with this id, and otherwise OpenShell's of this name.
 #[derive(Clone, Debug)]
@@ -106,7 +106,8 @@ impl Remote {
     }
 
     fn enter(&self) -> Command {
-        self.openshell.exec(&self.name)
+        let embedded = self.name.parse().ok().and_then(|id| sandbox::find(&paths::state_dir(), &id).ok()?);
+        embedded.map_or_else(|| self.openshell.exec(&self.name), |sandbox| sandbox.command().into())
     }
 
     /// The OpenShell CLI ends with 1 for its own failures too, so the holder is known by how it complains.

@@ -2,6 +2,7 @@
 
 pub mod bpf;
 pub mod cgroup;
+pub mod mount;
 pub mod netns;
 pub mod privileges;
 pub mod process;

@@ -35,6 +35,7 @@ impl<'a> Fork<'a> {
     /// Runs `child` in a copy of this process, which exits with the result.
     ///
     /// The caller must have one thread. `child` must use no descriptor of the caller's but those in `keep`.
+    /// That includes tokio's: once a process has built a runtime, only a child that keeps all can build one.
     pub fn run(self, child: impl FnOnce() -> u8) -> io::Result<Pid> {
         wait_until_single_threaded()?;
         match self.split()? {

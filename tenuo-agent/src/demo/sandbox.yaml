@@ -1,0 +1,31 @@
+# The demo's OpenShell policy. It lets every tools/call through, so it is the warrant that decides.
+version: 1
+
+filesystem_policy:
+  include_workdir: false
+  read_only: [/usr, /lib, /bin, /etc, /proc]
+  read_write: [/tmp]
+
+process:
+  run_as_user: "1500"
+  run_as_group: "1500"
+
+network_middlewares:
+  warrants:
+    middleware: tenuo/authorization
+    on_error: fail_closed
+    endpoints:
+      include: [10.77.0.10]
+
+network_policies:
+  operations:
+    endpoints:
+      - host: 10.77.0.10
+        port: 8931
+        path: /mcp
+        protocol: mcp
+        enforcement: enforce
+        mcp: {allow_all_known_mcp_methods: true}
+        credential_binding: {provider: operations}
+    binaries:
+      - path: /usr/local/bin/tenuo-agent

@@ -1,0 +1,61 @@
+//! Replaces placeholders with credentials, in a request's headers, path and query.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::HeaderValue;
+use http::request::Parts;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::refusal::Refusal;
+use crate::sandbox::rules::Target;
+use crate::sandbox::spec::{Credential, PLACEHOLDER};
+
+/// As most clients put it in a query.
+const ESCAPED_PLACEHOLDER: &str = "openshell%3Aresolve%3Aenv%3A";
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// Sets the request's URI from `target`. A placeholder of any credential but the `bound` ones is refused.
+pub(super) fn attach(bound: &[&Credential], target: &Target, head: &mut Parts) -> Result<(), Refusal> {
+    let uri = target.query().map_or(target.path().into(), |query| format!("{}?{query}", target.path()));
+    let escape = |secret: &str| utf8_percent_encode(secret, RESERVED).to_string();
+    let uri = replace(&uri.replace(ESCAPED_PLACEHOLDER, PLACEHOLDER), bound, escape)?.unwrap_or(uri);
+    head.uri = uri.parse().map_err(Refusal::malformed)?;
+
+    for value in head.headers.values_mut() {
+        let Ok(text) = value.to_str() else { continue };
+        let replaced = match basic(text) {
+            Some(pair) => replace(&pair, bound, str::to_owned)?
+                .map(|pair| format!("Basic {}", BASE64_STANDARD.encode(pair))),
+            None => replace(text, bound, str::to_owned)?,
+        };
+        if let Some(text) = replaced {
+            *value = HeaderValue::try_from(text).map_err(Refusal::malformed)?;
+            value.set_sensitive(true);
+        }
+    }
+    Ok(())
+}
+
+/// The `user:password` of a Basic authorization.
+fn basic(value: &str) -> Option<String> {
+    let (_, encoded) = value.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
+    String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()
+}
+
+/// Gives `None` for a text without placeholders.
+fn replace(
+    text: &str,
+    bound: &[&Credential],
+    spell: impl Fn(&str) -> String,
+) -> Result<Option<String>, Refusal> {
+    let Some((start, rest)) = text.split_once(PLACEHOLDER) else { return Ok(None) };
+    let mut replaced = String::from(start);
+    for piece in rest.split(PLACEHOLDER) {
+        let (name, after) = piece
+            .split_at(piece.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(piece.len()));
+        let credential =
+            bound.iter().find(|credential| credential.variable == name).ok_or(Refusal::Credential)?;
+        replaced.extend([&spell(&credential.secret), after]);
+    }
+    Ok(Some(replaced))
+}
