@@ -13,9 +13,14 @@ from contextlib import asynccontextmanager
 
 import anyio
 import mcp
-from mcp.types import Implementation
+from mcp.types import ElicitResult, Implementation
 
 url, calls, *revisions = sys.argv[1:]
+
+
+async def answer(_context, _question):
+    return ElicitResult(action="accept", content={"name": "Ann"})
+
 
 if hasattr(mcp, "Client"):
     from mcp import MCPError
@@ -23,7 +28,9 @@ if hasattr(mcp, "Client"):
     @asynccontextmanager
     async def connect(info):
         mode = "auto" if info.name >= "2026" else "legacy"
-        async with mcp.Client(url, client_info=info, mode=mode) as client:
+        async with mcp.Client(
+            url, client_info=info, mode=mode, elicitation_callback=answer
+        ) as client:
             yield client, client.protocol_version
 
 else:
@@ -34,7 +41,9 @@ else:
     async def connect(info):
         async with (
             streamable_http_client(url) as (read, write, _),
-            mcp.ClientSession(read, write, client_info=info) as session,
+            mcp.ClientSession(
+                read, write, client_info=info, elicitation_callback=answer
+            ) as session,
         ):
             yield session, (await session.initialize()).protocolVersion
 
@@ -48,10 +57,15 @@ async def call(client, tool, arguments):
 
 async def main():
     for revision in revisions:
-        async with connect(Implementation(name=revision, version="1")) as (client, agreed):
+        async with connect(Implementation(name=revision, version="1")) as (
+            client,
+            agreed,
+        ):
             tools = len((await client.list_tools()).tools)
             wanted = json.loads(calls.replace("REVISION", revision))
-            answers = [await call(client, tool, arguments) for tool, arguments in wanted]
+            answers = [
+                await call(client, tool, arguments) for tool, arguments in wanted
+            ]
             print(json.dumps({"revision": agreed, "tools": tools, "answers": answers}))
 
 

@@ -9,12 +9,14 @@ import base64
 import json
 import re
 from pathlib import Path
+from typing import Annotated
 
 import anyio
 import httpx2
 import uvicorn
-from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
 from mcp.server.transport_security import TransportSecuritySettings
+from pydantic import BaseModel
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--host", default="127.0.0.1")
@@ -25,7 +27,11 @@ server = MCPServer("tests")
 
 
 def record(ctx, tool, arguments):
-    entry = {"tool": tool, "arguments": arguments, "meta": sorted(ctx.request_context.meta or {})}
+    entry = {
+        "tool": tool,
+        "arguments": arguments,
+        "meta": sorted(ctx.request_context.meta or {}),
+    }
     with open("calls.jsonl", "a") as log:
         print(json.dumps(entry), file=log)
 
@@ -40,7 +46,9 @@ async def read_logs(service: str, environment: str, ctx: Context) -> str:
     verifier.verify_or_raise("read_logs", arguments, meta=meta)
     headers = {
         "X-Tenuo-Warrant": meta["tenuo"]["warrant"],
-        "X-Tenuo-PoP": base64.urlsafe_b64encode(base64.b64decode(meta["tenuo"]["signature"])).decode(),
+        "X-Tenuo-PoP": base64.urlsafe_b64encode(
+            base64.b64decode(meta["tenuo"]["signature"])
+        ).decode(),
     }
     task = {"jsonrpc": "2.0", "id": 1, "method": "task/send"}
     task["params"] = {"task": {"skill": "read_logs", "arguments": arguments}}
@@ -51,7 +59,11 @@ async def read_logs(service: str, environment: str, ctx: Context) -> str:
 
 @server.tool()
 def restart_service(service: str, environment: str, replicas: int, ctx: Context) -> str:
-    record(ctx, "restart_service", {"service": service, "environment": environment, "replicas": replicas})
+    record(
+        ctx,
+        "restart_service",
+        {"service": service, "environment": environment, "replicas": replicas},
+    )
     return f"restarted {service} with {replicas} replicas"
 
 
@@ -59,6 +71,20 @@ def restart_service(service: str, environment: str, replicas: int, ctx: Context)
 def echo(value: dict, ctx: Context) -> str:
     record(ctx, "echo", {"value": value})
     return json.dumps(value)
+
+
+class Person(BaseModel):
+    name: str
+
+
+def ask_name() -> Elicit[Person]:
+    return Elicit("Who is there?", Person)
+
+
+@server.tool()
+def greet(greeting: str, person: Annotated[Person, Resolve(ask_name)]) -> str:
+    """Asks the client in mid-call, or under 2026-07-28 has it repeat the call with the answer."""
+    return f"{greeting} {person.name}"
 
 
 @server.tool()
@@ -102,7 +128,9 @@ async def app(scope, receive, send):
         message = await receive()
         body = message.get("body", b"")
         if older := re.search(rb'"name":\s*"(2025-\d\d-\d\d)"', body):
-            message["body"] = re.sub(rb'("protocolVersion":\s*")[\d-]+', rb"\g<1>" + older[1], body)
+            message["body"] = re.sub(
+                rb'("protocolVersion":\s*")[\d-]+', rb"\g<1>" + older[1], body
+            )
         return message
 
     if scope.get("path") == "/a2a":

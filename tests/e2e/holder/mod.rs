@@ -1,5 +1,6 @@
 //! The holder, the signing proxy and the operator's commands.
 
+mod clients;
 mod operator;
 mod proxy;
 mod register;
