@@ -104,6 +104,17 @@ fn an_approver_believes_nothing_that_the_record_does_not_prove() {
 }
 
 #[test]
+fn a_record_in_tenuo_openshells_form_can_be_approved() {
+    let (_dir, holder) = provisioned();
+    call(&holder, "restart", json!({"n": 1})).unwrap_err();
+    let mut record = json!(holder.approvals.pending()[0]);
+    record.as_object_mut().unwrap().retain(|key, _| key != "version" && key != "approved_by");
+    let listed = crate::operator::parse_listing(&format!("[{record:#}]")).unwrap();
+    let record = crate::operator::choose(listed, None).unwrap();
+    assert!(Review::new(record, &[key(1).public_key()], &key(11)).is_ok());
+}
+
+#[test]
 fn waiting_calls_are_bounded_and_end_with_their_warrant() {
     let (_dir, holder) = provisioned();
     for n in 0..approvals::MAX_PENDING + 3 {

@@ -114,6 +114,10 @@ impl fmt::Display for Review<'_> {
         writeln!(f, "warrant   {}", self.chain.leaf().id())?;
         writeln!(f, "holder    {}", keys::to_hex(self.chain.leaf().authorized_holder()))?;
         writeln!(f, "needs     {min_approvals} of {} approvers", required_approvers.len())?;
+        // The issuer's own note for approvers, which `matches_warrant` has checked.
+        if self.request.message != tenuo::resolve_approval_required_message(tool, None) {
+            writeln!(f, "note      {}", Printable(&self.request.message))?;
+        }
         write!(f, "tool      {}", Printable(json!(tool)))?;
         for (name, value) in args {
             write!(f, "\nargument  {} = {}", Printable(json!(name)), Printable(json!(value)))?;
