@@ -106,7 +106,11 @@ impl Relay {
         let url = self.upstream.with_query(head.uri.query());
         let unreachable = |error: reqwest::Error| {
             let error = error.without_url();
-            let message = format!("no answer from the MCP server: {}", error_chain(&error));
+            // The client keeps the proxy's answer to a CONNECT to itself.
+            let message = format!("no answer from the MCP server: {}", error_chain(&error)).replace(
+                "tunnel error: unsuccessful",
+                "the sandbox's proxy refused the tunnel; its policy must admit this host and port for this program",
+            );
             refuse(StatusCode::BAD_GATEWAY, &Refusal::local(UNREACHABLE, message), Refusal::id_of(&original))
         };
         let response = match self.client.request(head.method, url).headers(headers).body(body).send().await {
