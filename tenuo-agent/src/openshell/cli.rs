@@ -28,7 +28,9 @@ impl Default for Cli {
 
 #[derive(Debug, thiserror::Error)]
 pub enum CliError {
-    #[error("cannot run `{program}`; install OpenShell's CLI or name it with --openshell. An embedded sandbox must be running, and takes root")]
+    #[error(
+        "cannot run `{program}`; install OpenShell's CLI or name it with --openshell. An embedded sandbox must be running, and takes root"
+    )]
     Start { program: String, source: io::Error },
     #[error("cannot read the command's output")]
     Output(#[from] io::Error),

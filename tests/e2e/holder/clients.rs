@@ -42,15 +42,18 @@ impl Stack {
         let lab = lab_with_keys();
         lab.command("ip").args(["address", "add", "192.0.2.10/32", "dev", "lo"]).run().ok();
         let root = std::fs::read_to_string(lab.path("issuer.pub")).unwrap();
-        let checks = if forward_proof == "preserve" { format!("--trusted-root {root}") } else { String::new() };
+        let checks =
+            if forward_proof == "preserve" { format!("--trusted-root {root}") } else { String::new() };
         let mut processes = vec![mcp_server(&lab, &format!("--host 192.0.2.10 {checks}"))];
 
         for id in sandboxes {
             let destination = format!("--mcp {UPSTREAM} --tools echo,greet,shell,read_logs,restart_service");
-            let trust = format!("--sandbox-id {id} --trusted-root issuer.pub --forward-proof {forward_proof}");
+            let trust =
+                format!("--sandbox-id {id} --trusted-root issuer.pub --forward-proof {forward_proof}");
             lab.agent(&format!("policy add --policy trust.json {trust} {destination}")).run().ok();
         }
-        let mut trust: Value = serde_json::from_slice(&std::fs::read(lab.path("trust.json")).unwrap()).unwrap();
+        let mut trust: Value =
+            serde_json::from_slice(&std::fs::read(lab.path("trust.json")).unwrap()).unwrap();
         trust["sandboxes"][sandboxes[0]]["mcp"] = json!({"allow_client_responses": true});
         lab.write("trust.json", trust.to_string());
         let mut middleware = lab.agent("serve --policy trust.json --insecure-dev").start();
@@ -68,14 +71,17 @@ impl Stack {
         }
         lab.write("capabilities.json", CAPABILITIES);
         let grant = "--capabilities @capabilities.json --require-approval restart_service --approver ann.pub";
-        lab.agent(&format!("provision --sandbox {} --issuer-key issuer.key {grant}", sandboxes[0])).run().ok();
+        lab.agent(&format!("provision --sandbox {} --issuer-key issuer.key {grant}", sandboxes[0]))
+            .run()
+            .ok();
         processes.reverse();
         Self { _processes: processes, lab }
     }
 
     /// Runs a client of the host's in a sandbox's network.
     fn inside<T: Send>(&self, id: &str, client: impl FnOnce() -> T + Send) -> T {
-        let sandbox = tenuo_agent::sandbox::find(&self.lab.state_dir(), &id.parse().unwrap()).unwrap().unwrap();
+        let sandbox =
+            tenuo_agent::sandbox::find(&self.lab.state_dir(), &id.parse().unwrap()).unwrap().unwrap();
         NetNs::of_process(sandbox.pid).unwrap().run(client).unwrap()
     }
 
@@ -97,7 +103,8 @@ fn calls() -> Value {
 
 #[track_caller]
 fn check_answers(revision: &str, answers: &[Value]) {
-    let refusals: Vec<_> = answers[..4].iter().map(|it| json!([it["code"], it["data"]["tenuo"]["code"]])).collect();
+    let refusals: Vec<_> =
+        answers[..4].iter().map(|it| json!([it["code"], it["data"]["tenuo"]["code"]])).collect();
     let expected = json!([
         [-32001, "constraint-violation"],
         [-32002, "approval-required"],
@@ -167,18 +174,25 @@ async fn rust_session(revision: &str) -> Vec<Value> {
     };
     let config = ClientConfig::new(ClientCapabilities::default(), Implementation::new("rmcp", "3"));
     let transport = StreamableHttpClientTransport::from_uri(PROXY);
-    let client = config.with_protocol_version(version.clone()).serve_with_lifecycle(transport, lifecycle).await.unwrap();
+    let client = config
+        .with_protocol_version(version.clone())
+        .serve_with_lifecycle(transport, lifecycle)
+        .await
+        .unwrap();
     assert_eq!(client.peer_info().unwrap().protocol_version, version);
     assert_eq!(client.list_all_tools().await.unwrap().len(), 5);
 
-    let calls: Vec<(String, _)> = serde_json::from_str(&calls().to_string().replace("REVISION", revision)).unwrap();
+    let calls: Vec<(String, _)> =
+        serde_json::from_str(&calls().to_string().replace("REVISION", revision)).unwrap();
     let mut answers = Vec::new();
     for (tool, arguments) in calls {
-        answers.push(match client.call_tool(CallToolRequestParams::new(tool).with_arguments(arguments)).await {
-            Ok(result) => json!(result.content[0]),
-            Err(ServiceError::McpError(refusal)) => json!(refusal),
-            Err(error) => panic!("{revision}: {error}"),
-        });
+        answers.push(
+            match client.call_tool(CallToolRequestParams::new(tool).with_arguments(arguments)).await {
+                Ok(result) => json!(result.content[0]),
+                Err(ServiceError::McpError(refusal)) => json!(refusal),
+                Err(error) => panic!("{revision}: {error}"),
+            },
+        );
     }
     client.cancel().await.unwrap();
     answers
@@ -197,7 +211,9 @@ fn a_server_and_a_worker_on_tenuos_python_package_accept_a_delegated_chain() {
     assert_eq!(outcome(&stack.call("b", &wider)), "denied middleware tenuo_constraint_denied");
 
     // With no middleware in the way, the server is seen to make a check of its own.
-    let direct = |call: &str| outcome(&stack.lab.agent(&format!("call {call} --mcp-url {UPSTREAM} --format json")).run());
+    let direct = |call: &str| {
+        outcome(&stack.lab.agent(&format!("call {call} --mcp-url {UPSTREAM} --format json")).run())
+    };
     install(&stack.lab, &DEMO_GRANT.replace("issuer.key", "bob.key"));
     assert_eq!(direct(READ), "failed");
     install(&stack.lab, DEMO_GRANT);
@@ -207,13 +223,20 @@ fn a_server_and_a_worker_on_tenuos_python_package_accept_a_delegated_chain() {
 #[test]
 fn call_shows_the_middlewares_own_denials() {
     let stack = Stack::start(&["a"], "strip");
-    let call = |call: &str, flag: &str| outcome(&stack.call("a", &format!("{call} {flag} --mcp-url {UPSTREAM}")));
+    let call =
+        |call: &str, flag: &str| outcome(&stack.call("a", &format!("{call} {flag} --mcp-url {UPSTREAM}")));
     assert_eq!(call(READ, "--unsigned"), "denied middleware tenuo_missing_warrant");
     assert_eq!(call(RESTART, "--no-local-check"), "denied middleware tenuo_approval_required");
     assert_eq!(call(RESTART, "--via-proxy"), "held holder approval-required");
     stack.lab.agent(&format!("approve --sandbox a {AS_ANN}")).run().ok();
+    // A denial for another reason leaves the approval for the next try.
+    let astray = stack.call("a", &format!("{RESTART} --mcp-url {UPSTREAM}/other"));
+    assert_eq!(outcome(&astray), "denied middleware tenuo_destination_denied");
     assert_eq!(call(RESTART, "--via-proxy"), "allowed");
-    assert_eq!(call(&RESTART.replace('3', "4"), "--resend-approvals"), "denied middleware tenuo_invalid_authority");
+    assert_eq!(
+        call(&RESTART.replace('3', "4"), "--resend-approvals"),
+        "denied middleware tenuo_invalid_authority"
+    );
     assert_eq!(call(RESTART, "--resend-approvals"), "denied middleware tenuo_approval_replayed");
     assert_eq!(served(&stack.lab).len(), 1);
 }
