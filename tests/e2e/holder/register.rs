@@ -87,3 +87,18 @@ fn policy_check_gives_the_audits_verdict_as_its_status_without_privileges() {
         assert_eq!(report["verdict"], verdict, "{host} {flags}");
     }
 }
+
+#[test]
+fn no_example_policy_is_open() {
+    let (lab, examples) = (Lab::new(), tenuo_tests::tools::repo("policies"));
+    let verdict = |policy: &std::path::Path| {
+        let mut check = lab.agent("policy check --no-dns --format json --policy");
+        check.arg(examples.join("trust-policy.json")).arg("--openshell-policy").arg(policy);
+        check.run().json()["verdict"].clone()
+    };
+    assert_eq!(verdict(&examples.join("signing-proxy.yaml")), "closed");
+    let files = std::fs::read_dir(&examples).unwrap().map(|entry| entry.unwrap().path());
+    for policy in files.filter(|path| path.extension().is_some_and(|it| it == "yaml")) {
+        assert!(matches!(verdict(&policy).as_str(), Some("closed" | "unknown")), "{}", policy.display());
+    }
+}

@@ -17,6 +17,9 @@ network_middlewares:
   # entry
 ";
 
+/// Causes with their lines.
+type Found = &'static [(Cause, u32)];
+
 fn with_endpoint(fields: &str) -> String {
     POLICY.replace("# endpoint", &format!("- {{protocol: rest, enforcement: enforce, port: 443, {fields}}}"))
 }
@@ -36,7 +39,7 @@ fn each_way_around_the_middleware_is_found_with_its_line() {
     let include = |policy: String, hosts| policy.replace("include: [mcp.corp.test]", hosts);
     let entry = |fields| POLICY.replace("# entry", &format!("other: {{middleware: x, {fields}}}"));
     #[rustfmt::skip]
-    let cases: Vec<(String, Verdict, &[(Cause, u32)])> = vec![
+    let cases: Vec<(String, Verdict, Found)> = vec![
         (POLICY.into(), Closed, &[]),
         (include(POLICY.into(), "include: [other.test]"), Open, &[(NotSelected, 5)]),
         (POLICY.replace("tenuo/authorization", "other"), Open, &[(NotSelected, 5)]),
