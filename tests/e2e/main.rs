@@ -7,4 +7,5 @@ mod demo;
 mod fence;
 mod holder;
 mod middleware;
+mod kernel;
 mod preflight;

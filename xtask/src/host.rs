@@ -1,7 +1,7 @@
 //! The machine that a task runs on: root, system packages and builds.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
@@ -40,6 +40,11 @@ pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
 pub struct Built {
     pub agent: PathBuf,
     pub tests: Vec<PathBuf>,
+}
+
+/// Whether a test program is the end-to-end one, which needs root.
+pub fn is_e2e(program: &Path) -> bool {
+    program.file_name().unwrap_or_default().to_string_lossy().starts_with("e2e-")
 }
 
 /// Runs `cargo build` as the user.

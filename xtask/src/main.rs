@@ -1,7 +1,9 @@
 //! All automation of this repository: `cargo xtask --help`.
 
+mod debian;
 mod demo;
 mod ebpf;
+mod guest;
 mod host;
 mod test;
 mod tools;

@@ -3,13 +3,16 @@
 use anyhow::{Result, ensure};
 use xshell::Shell;
 
-use crate::{host, tools};
+use crate::{guest, host, tools};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Also run the slow tests, which are otherwise reported as ignored
     #[arg(long)]
     full: bool,
+    /// Run the tests that depend on the kernel in a QEMU guest with this one
+    #[arg(long, conflicts_with = "full")]
+    kernel: Option<guest::Kernel>,
     /// Passed on to each test program: name filters, `--nocapture` and so on
     #[arg(allow_hyphen_values = true)]
     arguments: Vec<String>,
@@ -17,11 +20,14 @@ pub struct Args {
 
 pub fn run(sh: &Shell, args: Args) -> Result<()> {
     let built = host::build(sh, &["--all-targets"])?;
+    if let Some(kernel) = args.kernel {
+        return guest::test(sh, kernel, &built, &args.arguments);
+    }
     tools::install(sh, args.full)?;
     let mut failed = Vec::new();
     for program in &built.tests {
         let name = program.file_name().unwrap_or_default().to_string_lossy();
-        let command = if name.starts_with("e2e-") { host::as_root(sh, program)? } else { sh.cmd(program) };
+        let command = if host::is_e2e(program) { host::as_root(sh, program)? } else { sh.cmd(program) };
         let command = command.args(args.full.then_some("--include-ignored")).args(&args.arguments);
         if command.run().is_err() {
             failed.push(name);
