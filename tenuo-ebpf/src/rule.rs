@@ -34,6 +34,12 @@ impl Addr {
         (high == 0 && low >> 32 == 0xffff).then_some(low as u32)
     }
 
+    /// Whether it is an IPv6 address that a peer could have.
+    #[inline(always)]
+    pub(crate) fn is_v6(self) -> bool {
+        self.0[0] != 0
+    }
+
     #[inline(always)]
     pub(crate) fn is_in<const N: usize>(self, slots: &[Self; N]) -> bool {
         let [high, low] = self.0;

@@ -143,7 +143,10 @@ fn ipv6<P: Packet + ?Sized>(rule: &Rule, bytes: &P, at: usize, flow: &mut Flow) 
         (ICMPV6, Some([133])) if on_link => Housekeeping,
         (ICMPV6, Some([kind @ (135 | 136)])) => {
             let target = read_v6(bytes, at + 48)?;
-            let needed = if kind == 135 { is_neighbour(rule, target) } else { target.is_in(&rule.sources) };
+            let needed = match kind {
+                135 => is_neighbour(rule, target),
+                _ => target.is_in(&rule.sources) && rule.peers.iter().any(|peer| peer.is_v6()),
+            };
             let stays_near = on_link || is_neighbour(rule, flow.destination);
             // Room for the link-layer address option, and for no payload.
             if needed && stays_near && target.as_v4().is_none() && bytes.size() <= at + 72 {
