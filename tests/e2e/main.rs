@@ -6,6 +6,6 @@ mod cli;
 mod demo;
 mod fence;
 mod holder;
-mod middleware;
 mod kernel;
+mod middleware;
 mod preflight;

@@ -27,7 +27,7 @@ pub fn behind(sh: &Shell, name: &str, meta: &str) -> Result<PathBuf> {
         let package = listed.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
         let package = package.with_context(|| format!("Debian 12 has no {meta}"))?;
         let _inside = sh.push_dir(apt.dir.path().join("archives"));
-        apt.command("apt-get").args(["download", "-qq", package]).run()?;
+        apt.command("apt-get").args(["download", "-qq", "-oAPT::Sandbox::User=root", package]).run()?;
         apt.unpack(dir)
     })
 }
@@ -45,9 +45,10 @@ impl<'a> Apt<'a> {
             host::install(sh, &["debian-archive-keyring"])?;
         }
         let apt = Self { sh, dir: sh.create_temp_dir()? };
-        let sources = [("debian", "bookworm"), ("debian-security", "bookworm-security")].map(|(path, suite)| {
-            format!("deb [arch=amd64 signed-by={KEYRING}] http://deb.debian.org/{path} {suite} main\n")
-        });
+        let sources =
+            [("debian", "bookworm"), ("debian-security", "bookworm-security")].map(|(path, suite)| {
+                format!("deb [arch=amd64 signed-by={KEYRING}] http://deb.debian.org/{path} {suite} main\n")
+            });
         sh.write_file(apt.dir.path().join("sources.list"), sources.concat())?;
         sh.create_dir(apt.dir.path().join("lists/partial"))?;
         sh.create_dir(apt.dir.path().join("archives/partial"))?;

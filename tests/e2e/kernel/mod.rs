@@ -31,7 +31,8 @@ fn preflight_is_ready_from_6_2_and_before_that_lacks_only_landlock() {
     let mut command = lab.agent("preflight --format json");
     let report = command.env("PATH", "/nonexistent").run().expect_status(i32::from(!is_ready)).json();
     let checks = report["checks"].as_array().unwrap().iter();
-    let failed: Vec<_> = checks.filter(|check| check["status"] == "fail").map(|check| &check["name"]).collect();
+    let failed: Vec<_> =
+        checks.filter(|check| check["status"] == "fail").map(|check| &check["name"]).collect();
     assert_eq!(report["ready"], is_ready);
     assert_eq!(failed, if is_ready { vec![] } else { vec!["landlock"] }, "{report:#}");
     assert_eq!(report["landlock_abi"].as_u64().unwrap() >= 3, is_ready);

@@ -34,7 +34,9 @@ impl Model {
             ([8, 6], [0, 1, 8, 0, 6, 4, 0, 1 | 2, ..]) if (28..=46).contains(&packet.len()) => {
                 self.own.contains(&v4(14)) && is_near(v4(24))
             }
-            ([0x86, 0xdd], [0x60..=0x6f, _, _, _, _, _, 6, ..]) => self.is_the_flow(v6(8), v6(24), &packet[40..]),
+            ([0x86, 0xdd], [0x60..=0x6f, _, _, _, _, _, 6, ..]) => {
+                self.is_the_flow(v6(8), v6(24), &packet[40..])
+            }
             ([0x86, 0xdd], [0x60..=0x6f, _, _, _, _, _, 58, ..]) if (64..=72).contains(&packet.len()) => {
                 let is_on_link = matches!(packet[24..26], [0xff, 2] | [0xfe, 0x80..=0xbf]);
                 let is_needed = match packet[40] {
@@ -51,7 +53,10 @@ impl Model {
     fn is_the_flow(&self, from: IpAddr, to: IpAddr, tcp: &[u8]) -> bool {
         let port = self.port.to_be_bytes();
         let is_answer = || self.may_answer && tcp[..2] == port && tcp[13] & 0x12 != 0x02;
-        tcp.len() >= 14 && self.own.contains(&from) && self.peers.contains(&to) && (tcp[2..4] == port || is_answer())
+        tcp.len() >= 14
+            && self.own.contains(&from)
+            && self.peers.contains(&to)
+            && (tcp[2..4] == port || is_answer())
     }
 }
 
@@ -94,11 +99,17 @@ fn compare(flags: &str, model: &Model) -> u32 {
 
     let passed = Cell::new(0);
     let (rng_seed, failure_persistence) = (RngSeed::Fixed(4), None);
-    let mut runner = TestRunner::new(ProptestConfig { cases: CASES, rng_seed, failure_persistence, ..Default::default() });
+    let mut runner =
+        TestRunner::new(ProptestConfig { cases: CASES, rng_seed, failure_persistence, ..Default::default() });
     let check = |frame: Vec<u8>| {
         let options = TestRunOptions { data_in: Some(&frame), ctx_in: Some(&context), ..Default::default() };
         let result = program.test_run(options).unwrap().return_value.cast_signed();
-        prop_assert_eq!(result, if model.passes(&frame) { TC_NEXT } else { TC_DROP }, "{}", hex::encode(frame));
+        prop_assert_eq!(
+            result,
+            if model.passes(&frame) { TC_NEXT } else { TC_DROP },
+            "{}",
+            hex::encode(frame)
+        );
         passed.set(passed.get() + u32::from(result == TC_NEXT));
         Ok(())
     };
@@ -107,17 +118,22 @@ fn compare(flags: &str, model: &Model) -> u32 {
 }
 
 fn mutated() -> impl Strategy<Value = Vec<u8>> {
-    let flips = prop::collection::vec((any::<Index>(), prop_oneof![(0..8).prop_map(|bit| 1u8 << bit), any::<u8>()]), 0..3);
+    let flips = prop::collection::vec(
+        (any::<Index>(), prop_oneof![(0..8).prop_map(|bit| 1u8 << bit), any::<u8>()]),
+        0..3,
+    );
     let resize = prop_oneof![3 => Just(0), 1 => -12..24isize];
-    (generated(), flips, resize, prop::bool::weighted(0.03)).prop_map(|(mut frame, flips, resize, is_tagged)| {
-        for (place, bits) in flips {
-            *place.get_mut(&mut frame) ^= bits;
-        }
-        // A test run refuses a frame that ends inside its IP header.
-        let shortest = if frame[12..14] == [0x86, 0xdd] { 54 } else { 34 };
-        frame.resize(frame.len().saturating_add_signed(resize).max(shortest), 0);
-        if is_tagged { build::tagged(&frame) } else { frame }
-    })
+    (generated(), flips, resize, prop::bool::weighted(0.03)).prop_map(
+        |(mut frame, flips, resize, is_tagged)| {
+            for (place, bits) in flips {
+                *place.get_mut(&mut frame) ^= bits;
+            }
+            // A test run refuses a frame that ends inside its IP header.
+            let shortest = if frame[12..14] == [0x86, 0xdd] { 54 } else { 34 };
+            frame.resize(frame.len().saturating_add_signed(resize).max(shortest), 0);
+            if is_tagged { build::tagged(&frame) } else { frame }
+        },
+    )
 }
 
 /// Frames whose fields are mostly those of some rule.
@@ -133,11 +149,13 @@ fn generated() -> impl Strategy<Value = Vec<u8>> {
     ];
     let (port, protocol) = (select(&[3128, 5500, 0, 53][..]), select(&[6, 6, 6, 6, 6, 17, 0, 1, 44, 58][..]));
     let flags = select(&[0x02, 0x12, 0x10, 0x04, 0x03, 0][..]);
-    let ported = (pair, port.clone(), port, protocol, flags).prop_map(|((from, to), own, port, protocol, flags)| {
-        build::ported(SocketAddr::new(from, own), SocketAddr::new(to, port), protocol, flags)
-    });
+    let ported =
+        (pair, port.clone(), port, protocol, flags).prop_map(|((from, to), own, port, protocol, flags)| {
+            build::ported(SocketAddr::new(from, own), SocketAddr::new(to, port), protocol, flags)
+        });
     let discovery = (from6, to6.clone(), to6, 133..=137u8).prop_map(|(from, to, target, kind)| {
-        let message = [&[kind, 0, 0, 0, 0, 0, 0, 0][..], &target.octets(), &[1, 1, 2, 0, 0, 0, 0, 1]].concat();
+        let message =
+            [&[kind, 0, 0, 0, 0, 0, 0, 0][..], &target.octets(), &[1, 1, 2, 0, 0, 0, 0, 1]].concat();
         build::ip(from.into(), to.into(), 58, &message)
     });
     prop_oneof![

@@ -10,6 +10,7 @@ mount -t proc proc /proc
 mount -t sysfs sys /sys
 mount -t cgroup2 cgroup /sys/fs/cgroup
 mount -t tmpfs tmp /tmp
+find /modules -name '*.xz' -exec unxz {} +
 for module in /modules/*; do
     insmod "$module"
 done

@@ -20,7 +20,8 @@ const NEED_A_READY_HOST: [&str; 6] = [
     "preflight::the_probes_leave",
 ];
 /// In the order in which they can be loaded.
-const MODULES: [&str; 4] = ["drivers/net/veth", "drivers/net/macvlan", "net/sched/sch_ingress", "net/sched/cls_bpf"];
+const MODULES: [&str; 4] =
+    ["drivers/net/veth", "drivers/net/macvlan", "net/sched/sch_ingress", "net/sched/cls_bpf"];
 const TIME_LIMIT: &str = "20m";
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -69,10 +70,14 @@ fn initramfs(sh: &Shell, work: &Path, linux: &Path, built: &Built, words: &[&str
     for (order, module) in MODULES.iter().enumerate() {
         let (dir, name) = module.rsplit_once('/').unwrap_or_default();
         let file = starting(sh, &modules.join("kernel").join(dir), &format!("{name}.ko"))?;
-        sh.copy_file(&file, format!("modules/{order:02}-{}", file.file_name().unwrap_or_default().display()))?;
+        sh.copy_file(
+            &file,
+            format!("modules/{order:02}-{}", file.file_name().unwrap_or_default().display()),
+        )?;
     }
 
-    let e2e = built.tests.iter().find(|program| host::is_e2e(program)).context("the build made no e2e tests")?;
+    let e2e =
+        built.tests.iter().find(|program| host::is_e2e(program)).context("the build made no e2e tests")?;
     let probe = built.agent.with_file_name("probe");
     sh.create_dir("tests/deps")?;
     for (from, to) in [(&built.agent, "tenuo-agent"), (&probe, "probe"), (e2e, "deps/e2e")] {
