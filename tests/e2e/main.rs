@@ -7,5 +7,6 @@ mod demo;
 mod fence;
 mod holder;
 mod kernel;
+mod kubernetes;
 mod middleware;
 mod preflight;

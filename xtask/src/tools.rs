@@ -7,6 +7,16 @@ use xshell::{Shell, cmd};
 
 use crate::host;
 
+const KUBERNETES: &[&str] = &[
+    "kubernetes-server=1.34.3",
+    "kubernetes-node=1.34.3",
+    "kubernetes-client=1.34.3",
+    "kubernetes-helm=4.2.0",
+    "etcd=3.4.16",
+    "cni-plugins=1.3.0",
+    "coredns=1.8.4",
+];
+
 /// Installs the tools of the everyday tests, and with `full` those of the slow ones.
 pub fn install(sh: &Shell, full: bool) -> Result<()> {
     host::need(sh, &[("ip", "iproute2"), ("curl", "curl")])?;
@@ -17,6 +27,8 @@ pub fn install(sh: &Shell, full: bool) -> Result<()> {
         }
     }
     if full {
+        conda(sh, "kubernetes", KUBERNETES)?;
+        host::need(sh, &[("nft", "nftables"), ("openssl", "openssl")])?;
         conda(sh, "valkey", &["valkey-server=9.1.0"])?;
     }
     Ok(())

@@ -1,5 +1,7 @@
 //! Turns what container runtimes report into "this sandbox is there" and "it went". See `docs/agent.md`.
 
+mod kubernetes;
+
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -13,10 +15,14 @@ use crate::sys::netns::NetNs;
 /// The `[discovery]` table of the configuration.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Config {}
+pub struct Config {
+    pub kubernetes: kubernetes::Config,
+}
 
 /// Starts a task for each configured runtime on the current tokio runtime. They never end by themselves.
-pub fn start(_config: &Config, _changes: &UnboundedSender<Change>) {}
+pub fn start(config: &Config, changes: &UnboundedSender<Change>) {
+    kubernetes::start(&config.kubernetes, changes);
+}
 
 pub enum Change {
     /// A sandbox runs. It is sent again, under the same key, whenever its layout changes.

@@ -2,9 +2,10 @@
 //!
 //! Each argument is one command. With none, commands come from stdin, one a line.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use nix::sys::socket::{MsgFlags, sendto};
@@ -13,6 +14,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 const PAYLOAD: &[u8] = b"tenuo-probe";
 /// Only a dropped packet makes a probe wait this long.
 const PATIENCE: Duration = Duration::from_secs(2);
+static BROKEN: AtomicBool = AtomicBool::new(false);
 
 fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
@@ -80,6 +82,29 @@ fn run(words: &[&str], kept: &mut Vec<Socket>) -> io::Result<()> {
             });
             Ok(())
         }
+        ["echo", on] => {
+            let listener = TcpListener::bind(at(on))?;
+            std::thread::spawn(move || {
+                for stream in listener.incoming().flatten() {
+                    std::thread::spawn(move || io::copy(&mut &stream, &mut &stream));
+                }
+            });
+            Ok(())
+        }
+        // Talks with an `echo` from now on, over one connection. `talking` says whether all such still do.
+        ["talk", to] => {
+            let mut stream = TcpStream::connect(at(to))?;
+            stream.set_read_timeout(Some(10 * PATIENCE))?;
+            std::thread::spawn(move || {
+                while stream.write_all(b".").and_then(|()| stream.read_exact(&mut [0])).is_ok() {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                BROKEN.store(true, Ordering::Relaxed);
+            });
+            Ok(())
+        }
+        ["talking"] if BROKEN.load(Ordering::Relaxed) => Err(io::ErrorKind::BrokenPipe.into()),
+        ["talking"] => Ok(()),
         ["stay"] => loop {
             std::thread::park();
         },
