@@ -1,5 +1,6 @@
-//! Turns what container runtimes report into "this sandbox is there" and "it went". See `docs/agent.md`.
+//! Turns what container runtimes report into "this sandbox is there" and "it went". See `docs/discovery.md`.
 
+mod engines;
 mod kubernetes;
 
 use std::path::PathBuf;
@@ -13,15 +14,29 @@ use crate::sandbox_id::SandboxId;
 use crate::sys::netns::NetNs;
 
 /// The `[discovery]` table of the configuration.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub kubernetes: kubernetes::Config,
+    pub docker: Vec<engines::Socket>,
+    pub podman: Vec<engines::Socket>,
+}
+
+/// Only sockets that root owns are believed without being named.
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            docker: vec![engines::Socket::docker()],
+            podman: vec![engines::Socket::podman()],
+            kubernetes: Default::default(),
+        }
+    }
 }
 
 /// Starts a task for each configured runtime on the current tokio runtime. They never end by themselves.
 pub fn start(config: &Config, changes: &UnboundedSender<Change>) {
     kubernetes::start(&config.kubernetes, changes);
+    engines::start(&config.docker, &config.podman, changes);
 }
 
 pub enum Change {

@@ -67,7 +67,7 @@ pub fn named_by(pid: u32) -> Vec<NetNs> {
 }
 
 /// Opens what `path` leads to only if it is a namespace: opening a FIFO or a device could block or act.
-fn open_namespace(path: PathBuf) -> Option<NetNs> {
+pub fn open_namespace(path: PathBuf) -> Option<NetNs> {
     let fd = nix::fcntl::open(&path, OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty()).ok()?;
     (fstatfs(&fd).ok()?.filesystem_type() == NSFS_MAGIC).then(|| NetNs::open(fd_path(&fd)).ok())?
 }

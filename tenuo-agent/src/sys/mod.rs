@@ -2,8 +2,11 @@
 
 pub mod bpf;
 pub mod cgroup;
+pub mod link_events;
 pub mod mount;
 pub mod netns;
+pub mod pidfd;
 pub mod privileges;
 pub mod process;
+pub mod readable;
 pub mod seccomp_notify;
