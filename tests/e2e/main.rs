@@ -2,6 +2,7 @@
 //!
 //! Run them with `cargo xtask test`, which gets their tools and the privileges that they need.
 
+mod audit;
 mod cli;
 mod demo;
 mod fence;

@@ -29,6 +29,7 @@ pub fn install(sh: &Shell, full: bool) -> Result<()> {
     if full {
         conda(sh, "kubernetes", KUBERNETES)?;
         host::need(sh, &[("nft", "nftables"), ("openssl", "openssl")])?;
+        host::need(sh, &[("chromium", "chromium")])?;
         conda(sh, "valkey", &["valkey-server=9.1.0"])?;
     }
     Ok(())

@@ -10,7 +10,10 @@ use super::ocsf::{
 };
 use crate::sandbox_id::SandboxId;
 
-pub const PRODUCT: &str = "tenuo-agent";
+pub const OPENSHELL: &str = "openshell";
+pub static HOSTNAME: LazyLock<String> =
+    LazyLock::new(|| nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into());
+const PRODUCT: &str = "tenuo-agent";
 const FORMAT: &str = "1";
 /// The most characters that are kept of any text that a sandbox chose.
 const MAX_TEXT: usize = 512;
@@ -155,6 +158,36 @@ impl Event {
         })
     }
 
+    /// How many like events this one stands for.
+    pub fn occurrences(&self) -> u64 {
+        self.count.unwrap_or(1)
+    }
+
+    /// Whether it was read from OpenShell's logs.
+    pub fn is_imported(&self) -> bool {
+        self.metadata.log_provider.as_deref() == Some(OPENSHELL)
+    }
+
+    /// Whether it is about a connection, a packet or a request.
+    pub fn is_traffic(&self) -> bool {
+        matches!(self.class_uid, ocsf::NETWORK_ACTIVITY | ocsf::HTTP_ACTIVITY)
+    }
+
+    pub fn engine(&self) -> Option<&str> {
+        self.firewall_rule.as_ref().map(|rule| rule.r#type.as_str())
+    }
+
+    /// The reason code. OpenShell explains some denials only in their message.
+    pub fn reason(&self) -> Option<&str> {
+        let message = self.message.as_deref().filter(|_| self.outcome() == Some(Outcome::Denied));
+        self.status_detail.as_deref().or(message)
+    }
+
+    /// What [`Self::with`] added.
+    pub fn fact(&self, key: &str) -> Option<&str> {
+        self.unmapped.as_ref()?.get(key)?.as_str()
+    }
+
     fn with_severity(self, severity: Severity) -> Self {
         Self { severity_id: severity as u8, severity: format!("{severity:?}"), ..self }
     }
@@ -167,8 +200,6 @@ impl Event {
         activity_name: &str,
     ) -> Self {
         const SERVER: u8 = 1;
-        static HOSTNAME: LazyLock<String> =
-            LazyLock::new(|| nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into());
         let container = sandbox.map(|id| Container { uid: id.to_string() });
         Self {
             time: chrono::Utc::now().timestamp_millis(),
@@ -185,6 +216,7 @@ impl Event {
                 uid: Some(uuid::Uuid::new_v4().to_string()),
                 version: ocsf::VERSION.into(),
                 log_version: Some(FORMAT.into()),
+                log_provider: None,
                 product: Product {
                     name: PRODUCT.into(),
                     vendor_name: PRODUCT.into(),
@@ -197,7 +229,11 @@ impl Event {
     }
 }
 
-fn cut(text: &str) -> String {
+pub fn severity_name(id: u8) -> &'static str {
+    ["INFO", "INFO", "LOW", "MED", "HIGH", "CRIT", "FATAL"].get(usize::from(id)).unwrap_or(&"INFO")
+}
+
+pub fn cut(text: &str) -> String {
     match text.char_indices().nth(MAX_TEXT) {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text.into(),

@@ -5,6 +5,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use nix::fcntl::{Flock, FlockArg};
 
@@ -14,6 +15,8 @@ use crate::sandbox_id::SandboxId;
 /// The stream of events that name no sandbox. No sandbox id starts with `_`.
 const HOST: &str = "_host";
 const MAX_FILES: usize = 20_000;
+/// Holds how many bytes were written since the budget was last checked, by all processes.
+const UNCHECKED: &str = ".unchecked";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -23,6 +26,8 @@ pub enum Error {
     Denied { path: PathBuf, source: io::Error },
     #[error("cannot use the event log at {path}")]
     Io { path: PathBuf, source: io::Error },
+    #[error("cannot read OpenShell's log at {path}")]
+    Import { path: PathBuf, source: io::Error },
     #[error(transparent)]
     Fence(#[from] crate::fence::Error),
 }
@@ -47,10 +52,27 @@ pub struct Log {
 #[derive(Debug)]
 pub(super) struct Segment {
     pub path: PathBuf,
-    pub inode: u64,
+    pub identity: Identity,
     pub size: u64,
-    pub modified_ms: i64,
+    modified_ms: i64,
     number: u64,
+}
+
+/// What a file keeps when it is rotated. An inode alone would not do: a deleted file's is soon used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Identity(u64, Option<SystemTime>);
+
+impl Identity {
+    fn of(file: &fs::Metadata) -> Self {
+        Self(file.ino(), file.created().ok())
+    }
+}
+
+impl Segment {
+    /// Whether it may hold an event of this time or later. File times come from a coarser clock.
+    pub fn may_reach(&self, time: i64) -> bool {
+        self.modified_ms + 1000 >= time
+    }
 }
 
 impl Log {
@@ -84,13 +106,24 @@ impl Log {
         }
         let write = || {
             fs::DirBuilder::new().recursive(true).mode(0o750).create(&self.dir)?;
-            let _lock =
-                Flock::lock(File::open(&self.dir)?, FlockArg::LockExclusive).map_err(|(_, errno)| errno)?;
-            let mut is_due = false;
+            let _lock = self.lock(FlockArg::LockExclusive)?;
+            let mut has_new_file = false;
             for (stream, lines) in &lines {
-                is_due |= self.write(stream, lines)?;
+                has_new_file |= self.write(stream, lines)?;
             }
-            if is_due { self.trim() } else { Ok(()) }
+            let mut options = OpenOptions::new();
+            let counter =
+                options.read(true).write(true).create(true).mode(0o640).open(self.dir.join(UNCHECKED))?;
+            let mut stored = [0; 8];
+            let earlier =
+                counter.read_exact_at(&mut stored, 0).map_or(u64::MAX, |()| u64::from_le_bytes(stored));
+            let mut unchecked =
+                earlier.saturating_add(lines.values().map(|lines| lines.len() as u64 + 1).sum());
+            if has_new_file || unchecked > self.slack() {
+                self.trim()?;
+                unchecked = 0;
+            }
+            counter.write_all_at(&unchecked.to_le_bytes(), 0)
         };
         write().map_err(Error::at(&self.dir))
     }
@@ -100,13 +133,14 @@ impl Log {
         let since = events.iter().map(|event| event.time).min().unwrap_or_default();
         let mut missing: HashMap<_, _> =
             events.iter().map(|event| (&event.metadata.uid, stream_of(event))).collect();
-        for (stream, segments) in self.streams().map_err(Error::at(&self.dir))? {
+        for (stream, segments) in self.snapshot().map_err(Error::at(&self.dir))? {
             if !missing.values().any(|wanted| *wanted == stream) {
                 continue;
             }
-            // File times come from a coarser clock than events' do.
-            for segment in segments.iter().filter(|segment| segment.modified_ms + 1000 >= since) {
-                let file = File::open(&segment.path).map_err(Error::at(&segment.path))?;
+            for segment in segments.iter().filter(|segment| segment.may_reach(since)) {
+                let Some(file) = self.open_segment(segment).map_err(Error::at(&segment.path))? else {
+                    continue;
+                };
                 for line in BufReader::new(file).split(b'\n') {
                     if let Ok(known) =
                         serde_json::from_slice::<Event>(&line.map_err(Error::at(&segment.path))?)
@@ -123,14 +157,41 @@ impl Log {
         &self.dir
     }
 
-    /// The files of each stream, oldest first.
-    pub(super) fn streams(&self) -> io::Result<BTreeMap<String, Vec<Segment>>> {
-        let mut streams = BTreeMap::<_, Vec<Segment>>::new();
-        let entries = match fs::read_dir(&self.dir) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(streams),
-            entries => entries?,
+    /// The files of each stream, oldest first, at a moment when none is being rotated.
+    pub(super) fn snapshot(&self) -> io::Result<BTreeMap<String, Vec<Segment>>> {
+        match self.lock(FlockArg::LockShared) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(BTreeMap::new()),
+            lock => lock.and_then(|_lock| self.streams()),
+        }
+    }
+
+    /// Opens a file that may have been rotated since it was listed; `None` if it was deleted.
+    pub(super) fn open_segment(&self, segment: &Segment) -> io::Result<Option<File>> {
+        let open = |path: &Path| match File::open(path) {
+            Ok(file) => Ok((Identity::of(&file.metadata()?) == segment.identity).then_some(file)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
         };
-        for entry in entries {
+        if let Some(file) = open(&segment.path)? {
+            return Ok(Some(file));
+        }
+        let mut listed = self.snapshot()?.into_values().flatten();
+        listed.find(|moved| moved.identity == segment.identity).map_or(Ok(None), |moved| open(&moved.path))
+    }
+
+    fn lock(&self, kind: FlockArg) -> io::Result<Flock<File>> {
+        Ok(Flock::lock(File::open(&self.dir)?, kind).map_err(|(_, errno)| errno)?)
+    }
+
+    /// The room that a check of the budget leaves free for what is written before the next.
+    fn slack(&self) -> u64 {
+        self.budget / 1024
+    }
+
+    /// The caller holds the lock.
+    fn streams(&self) -> io::Result<BTreeMap<String, Vec<Segment>>> {
+        let mut streams = BTreeMap::<_, Vec<Segment>>::new();
+        for entry in fs::read_dir(&self.dir)? {
             let entry = entry?;
             let name = entry.file_name();
             let (Some(stem), Ok(file)) =
@@ -141,15 +202,20 @@ impl Log {
             let (stream, number) =
                 stem.split_once('@').map_or((stem, u64::MAX), |(id, n)| (id, n.parse().unwrap_or(0)));
             let modified_ms = file.mtime() * 1000 + file.mtime_nsec() / 1_000_000;
-            let segment =
-                Segment { path: entry.path(), inode: file.ino(), size: file.size(), modified_ms, number };
+            let segment = Segment {
+                path: entry.path(),
+                identity: Identity::of(&file),
+                size: file.size(),
+                modified_ms,
+                number,
+            };
             streams.entry(stream.into()).or_default().push(segment);
         }
         streams.values_mut().for_each(|segments| segments.sort_by_key(|segment| segment.number));
         Ok(streams)
     }
 
-    /// Appends whole lines or nothing. Says whether it is time to check the budget.
+    /// Appends whole lines or nothing. Says whether it began a file.
     fn write(&self, stream: &str, lines: &[u8]) -> io::Result<bool> {
         let segment_size = (self.budget / 256).max(4096);
         let path = self.dir.join(format!("{stream}.jsonl"));
@@ -165,14 +231,12 @@ impl Log {
             file.set_len(size)?;
             return Err(error);
         }
-        let new_size = size + lines.len() as u64;
-        if new_size >= segment_size {
+        if size + lines.len() as u64 >= segment_size {
             let earlier = self.streams()?.remove(stream).unwrap_or_default();
             let number = earlier.iter().rev().nth(1).map_or(1, |segment| segment.number + 1);
             fs::rename(&path, self.dir.join(format!("{stream}@{number}.jsonl")))?;
         }
-        let step = segment_size / 16;
-        Ok(size == 0 || size / step != new_size / step)
+        Ok(size == 0)
     }
 
     /// Deletes the oldest files of the largest streams until the rest fit the budget.
@@ -181,9 +245,10 @@ impl Log {
         let mut streams: Vec<_> = self.streams()?.into_values().collect();
         let mut bytes: u64 = streams.iter().map(|segments| size(segments)).sum();
         let mut files: usize = streams.iter().map(Vec::len).sum();
-        while bytes > self.budget || files > MAX_FILES {
+        let room = self.budget - self.slack();
+        while bytes > room || files > MAX_FILES {
             let left = streams.iter_mut().filter(|segments| !segments.is_empty());
-            let victim = if bytes > self.budget {
+            let victim = if bytes > room {
                 left.max_by_key(|segments| size(segments))
             } else {
                 left.min_by_key(|segments| segments[0].modified_ms)

@@ -62,6 +62,8 @@ pub struct Metadata {
     pub version: String,
     /// The version of our own use of the schema.
     pub log_version: Option<String>,
+    /// Set as an event is read from OpenShell's logs.
+    pub log_provider: Option<String>,
     pub product: Product,
     pub profiles: Vec<String>,
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use chrono::{DateTime, SecondsFormat};
 
-use super::event::{Event, Outcome, PRODUCT};
+use super::event::{Event, OPENSHELL, Outcome, severity_name};
 use super::ocsf;
 use crate::text::Printable;
 
@@ -24,33 +24,35 @@ impl fmt::Display for Event {
             6003 => "API",
             _ => "EVENT",
         };
-        const SEVERITIES: [&str; 7] = ["INFO", "INFO", "LOW", "MED", "HIGH", "CRIT", "FATAL"];
-        let mut line = format!(
-            "{} OCSF {class}:{} [{}]",
-            time.to_rfc3339_opts(SecondsFormat::Millis, true),
-            self.activity_name.to_uppercase(),
-            SEVERITIES.get(usize::from(self.severity_id)).unwrap_or(&"INFO"),
-        );
+        let request = self.http_request.as_ref();
+        let activity =
+            request.and_then(|request| request.http_method.as_ref()).unwrap_or(&self.activity_name);
+        let activity = activity.to_uppercase();
+        // The source comes before any text that an event chose, so that none can pass for another's.
+        let mut line = time.to_rfc3339_opts(SecondsFormat::Millis, true);
+        if self.is_imported() {
+            write!(line, " [source:{OPENSHELL}]")?;
+        }
+        write!(line, " OCSF {class}:{activity} [{}]", severity_name(self.severity_id))?;
         line += match self.outcome() {
             Some(Outcome::Allowed) => " ALLOWED",
             Some(Outcome::Denied) => " DENIED",
             Some(Outcome::Audited) => " AUDITED",
             None => "",
         };
+        let pid = self.actor.as_ref().and_then(|actor| actor.process.pid);
+        let (program, pid) =
+            (self.program().unwrap_or("unknown"), pid.map_or("?".into(), |pid| pid.to_string()));
         if let Some(finding) = &self.finding_info {
             write!(line, " {:?}", finding.title)?;
-        } else if let Some(url) = self.http_request.as_ref().and_then(|request| request.url.as_ref()) {
-            let (method, scheme) =
-                (self.activity_name.to_uppercase(), url.scheme.as_deref().unwrap_or("http"));
-            write!(line, " {method} {scheme}://{}{}", self.destination().unwrap_or_default(), url.path)?;
+        } else if let Some(url) = request.and_then(|request| request.url.as_ref()) {
+            if self.actor.is_some() {
+                write!(line, " {program}({pid}) ->")?;
+            }
+            let (scheme, host) = (url.scheme.as_deref().unwrap_or("http"), self.destination());
+            write!(line, " {activity} {scheme}://{}{}", host.unwrap_or_default(), url.path)?;
         } else if self.class_uid == ocsf::NETWORK_ACTIVITY {
-            let pid = self
-                .actor
-                .as_ref()
-                .and_then(|actor| actor.process.pid)
-                .map_or("?".into(), |pid| pid.to_string());
-            let (program, to) = (self.program().unwrap_or("unknown"), self.destination());
-            write!(line, " {program}({pid}) -> {}", to.as_deref().unwrap_or("unknown"))?;
+            write!(line, " {program}({pid}) -> {}", self.destination().as_deref().unwrap_or("unknown"))?;
         } else if let Some(message) = &self.message {
             write!(line, " {message}")?;
         }
@@ -60,13 +62,12 @@ impl fmt::Display for Event {
         let count = self.count.filter(|&count| count > 1).map(|count| count.to_string());
         let user = self.actor.as_ref().and_then(|actor| actor.process.user.as_ref());
         for (label, value) in [
-            ("reason", self.status_detail.as_deref()),
-            ("tool", self.unmapped.as_ref().and_then(|facts| facts.get("tool")?.as_str())),
+            ("reason", self.reason()),
+            ("tool", self.fact("tool")),
             ("proto", self.connection_info.as_ref().and_then(|info| info.protocol_name.as_deref())),
             ("uid", user.map(|user| user.uid.as_str())),
             ("count", count.as_deref()),
             ("sandbox", self.sandbox()),
-            ("source", (self.metadata.product.name != PRODUCT).then_some("openshell")),
         ] {
             if let Some(value) = value {
                 write!(line, " [{label}:{value}]")?;
@@ -85,7 +86,9 @@ impl Event {
 
     /// `host:port`, as far as they are known.
     pub fn destination(&self) -> Option<String> {
-        let endpoint = self.dst_endpoint.as_ref()?;
+        let Some(endpoint) = &self.dst_endpoint else {
+            return self.http_request.as_ref()?.url.as_ref()?.hostname.clone();
+        };
         let host = match (&endpoint.domain, endpoint.ip) {
             (Some(domain), _) => domain.clone(),
             (None, Some(IpAddr::V6(ip))) => format!("[{ip}]"),

@@ -1,15 +1,19 @@
 //! Appends events from a thread of its own, so that no request waits for the disk.
 
 use std::io::{self, BufRead, Read};
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
+use super::budget::Budget;
 use super::event::Event;
 use super::log::Log;
 use crate::text::error_chain;
 
 const QUEUE: usize = 4096;
 const MAX_LINE: u64 = 64 * 1024;
+/// How long an event that is past its sandbox's budget waits for others like it.
+const MERGE_WINDOW: Duration = Duration::from_secs(1);
 
 /// Dropping it waits until everything that was sent is written.
 pub struct Writer {
@@ -20,23 +24,7 @@ pub struct Writer {
 impl Writer {
     pub fn start(log: Log) -> io::Result<Self> {
         let (queue, events) = mpsc::sync_channel(QUEUE);
-        let thread = std::thread::Builder::new().name("events".into()).spawn(move || {
-            let mut lost = 0;
-            while let Ok(first) = events.recv() {
-                let batch: Vec<_> = std::iter::once(first).chain(events.try_iter().take(QUEUE)).collect();
-                // One notice when a fault starts and one when it ends, however many events it costs.
-                match log.append_all(&batch) {
-                    Ok(()) if lost > 0 => tracing::warn!("{} events were lost", std::mem::take(&mut lost)),
-                    Ok(()) => {}
-                    Err(error) => {
-                        if lost == 0 {
-                            tracing::error!("events are being lost: {}", error_chain(&error));
-                        }
-                        lost += batch.len();
-                    }
-                }
-            }
-        })?;
+        let thread = std::thread::Builder::new().name("events".into()).spawn(move || write(&log, &events))?;
         Ok(Self { queue: Some(queue), thread: Some(thread) })
     }
 
@@ -63,5 +51,36 @@ impl Drop for Writer {
     fn drop(&mut self) {
         self.queue = None;
         let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn write(log: &Log, events: &Receiver<Event>) {
+    let (mut budget, mut flushed, mut lost) = (Budget::default(), Instant::now(), 0u64);
+    let mut is_last = false;
+    while !is_last {
+        let patience =
+            if budget.is_idle() { Duration::MAX } else { MERGE_WINDOW.saturating_sub(flushed.elapsed()) };
+        let first = events.recv_timeout(patience);
+        is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
+        let now = Instant::now();
+        let arrived = first.into_iter().chain(events.try_iter().take(QUEUE));
+        let mut batch: Vec<_> = arrived.filter_map(|event| budget.admit(event, now)).collect();
+        if is_last || now - flushed >= MERGE_WINDOW {
+            batch.extend(budget.flush(now));
+            flushed = now;
+        }
+        // One notice when a fault starts and one when it ends, however many events it costs.
+        match log.append_all(&batch) {
+            Ok(()) if lost > 0 && !batch.is_empty() => {
+                tracing::warn!("{} events were lost", std::mem::take(&mut lost))
+            }
+            Ok(()) => {}
+            Err(error) => {
+                if lost == 0 {
+                    tracing::error!("events are being lost: {}", error_chain(&error));
+                }
+                lost = batch.iter().map(Event::occurrences).fold(lost, u64::saturating_add);
+            }
+        }
     }
 }

@@ -1,11 +1,13 @@
 //! `events`
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::exit::{Failure, OrExit, Outcome, Status};
 use super::output::{Format, Output};
-use crate::audit::{self, Filter, Log, Reader};
+use super::progress::Progress;
+use crate::audit::{self, Filter, Import, Line, Log, Reader};
 use crate::fence::{self, Fences};
 use crate::paths;
 use crate::sandbox_id::SandboxId;
@@ -30,33 +32,27 @@ pub struct Selection {
     /// Only events of the last DURATION, such as `5m` or `2d`
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     since: Option<Duration>,
-}
-
-impl Selection {
-    pub fn filter(self) -> Filter {
-        let now = chrono::Utc::now().timestamp_millis();
-        let since =
-            self.since.map(|ago| now.saturating_sub(ago.as_millis().try_into().unwrap_or(i64::MAX)).max(0));
-        Filter { sandbox: self.sandbox, since }
-    }
+    /// Also read OpenShell's OCSF events: a JSONL file, a folder of them, a supervisor's stderr, or `-`
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    openshell_log: Vec<PathBuf>,
 }
 
 pub fn run(args: Args) -> Outcome {
-    let log = Log::open(&paths::state_dir());
-    let mut reader = Reader::new(log.clone(), args.selection.filter());
+    let mut source = Source::open(args.selection, args.follow)?;
     let mut stdout = BufWriter::new(io::stdout().lock());
-    let mut kernel = Kernel::default();
+    // Events on a terminal are their own progress, also when they get there through a pipe.
+    let to_file =
+        nix::sys::stat::fstat(io::stdout()).is_ok_and(|stat| stat.st_mode & libc::S_IFMT != libc::S_IFIFO);
+    let wants_progress = to_file && !io::stdout().is_terminal();
     loop {
-        kernel.collect(&log)?;
         let mut written = Ok(());
-        let print = |line: audit::Line| {
+        source.read(wants_progress, |line| {
             written = match args.output.format {
                 Format::Text => writeln!(stdout, "{}", line.event),
                 Format::Json => writeln!(stdout, "{}", line.json),
             };
             written.is_ok()
-        };
-        reader.read(print).or_unknown()?;
+        })?;
         match written.and_then(|()| stdout.flush()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(Status::Yes),
             result => result.or_unknown()?,
@@ -65,6 +61,43 @@ pub fn run(args: Args) -> Outcome {
             return Ok(Status::Yes);
         }
         std::thread::sleep(Duration::from_millis(200));
+    }
+}
+
+/// The selected events: those in the log, those still in the kernel, and OpenShell's.
+pub struct Source {
+    pub filter: Filter,
+    pub reader: Reader,
+    log: Log,
+    kernel: Kernel,
+}
+
+impl Source {
+    pub fn open(selection: Selection, follow: bool) -> Result<Self, Failure> {
+        let now = chrono::Utc::now().timestamp_millis();
+        let start = |ago: Duration| now.saturating_sub(ago.as_millis().try_into().unwrap_or(i64::MAX)).max(0);
+        let filter = Filter { sandbox: selection.sandbox, since: selection.since.map(start) };
+        let log = Log::open(&paths::state_dir());
+        let import = Import::open(selection.openshell_log, follow).or_usage()?;
+        let reader = Reader::new(log.clone(), filter.clone()).with_import(import);
+        Ok(Self { filter, reader, log, kernel: Kernel::default() })
+    }
+
+    /// Hands over each event that is new since the last call, until `each` says to stop.
+    pub fn read(&mut self, wants_progress: bool, mut each: impl FnMut(Line) -> bool) -> Result<(), Failure> {
+        self.kernel.collect(&self.log)?;
+        let (mut progress, damaged) = (Progress::new("events read", wants_progress), self.reader.damaged());
+        let result = self.reader.read(|line| {
+            progress.step();
+            each(line)
+        });
+        drop(progress);
+        if self.reader.damaged() > damaged {
+            tracing::warn!("damaged lines were skipped: {}", self.reader.damaged() - damaged);
+        }
+        let status =
+            if matches!(result, Err(audit::Error::Import { .. })) { Status::Usage } else { Status::Unknown };
+        result.or_exit(status)
     }
 }
 

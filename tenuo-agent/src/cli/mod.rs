@@ -17,10 +17,12 @@ mod output;
 mod policy;
 mod policy_audit;
 mod preflight;
+mod progress;
 mod provision;
 mod receipts;
 mod register;
 mod remote;
+mod report;
 mod revoke;
 mod serve;
 mod warrant;
@@ -63,6 +65,8 @@ enum Command {
     Fence(fence::Command),
     /// Show bypass attempts, decisions and findings
     Events(events::Args),
+    /// Write one HTML page that sums the events up for a security team
+    Report(report::Args),
     /// Make a key for an issuer, an approver or a policy signer, and print its public key
     Keygen(keygen::Args),
     /// Mint or read a warrant
@@ -107,6 +111,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Receipts(args) => receipts::run(args),
         Command::Fence(command) => fence::run(command),
         Command::Events(args) => events::run(args),
+        Command::Report(args) => report::run(args),
         Command::Keygen(args) => keygen::run(args),
         Command::Warrant(command) => warrant::run(command),
         Command::Provision(args) => provision::run(args),

@@ -9,11 +9,10 @@ use serde_json::Value;
 
 use super::exit::{Failure, OrExit, Outcome, Status};
 use super::output::{Format, Output};
+use super::progress::Progress;
 use crate::receipts::{self, Report, Verification};
 use crate::text::Printable;
 use crate::{keys, paths};
-
-const ENTRIES_PER_UPDATE: u64 = 10_000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,8 +69,14 @@ impl Source {
 pub fn run(args: Args) -> Outcome {
     match args.command {
         Command::Verify { source, output } => {
-            let mut progress = Progress::new(true);
-            let report = source.verification()?.run(|_, _| (), |()| progress.step());
+            let mut progress = Progress::new("entries verified", true);
+            let report = source.verification()?.run(
+                |_, _| (),
+                |()| {
+                    progress.step();
+                    ControlFlow::Continue(())
+                },
+            );
             drop(progress);
             let report = Shown(report.or_usage()?);
             output.print(&report)?;
@@ -82,7 +87,7 @@ pub fn run(args: Args) -> Outcome {
 }
 
 fn export(verification: &Verification, format: Format) -> Outcome {
-    let mut progress = Progress::new(!io::stdout().is_terminal());
+    let mut progress = Progress::new("entries verified", !io::stdout().is_terminal());
     let mut out = BufWriter::new(io::stdout().lock());
     let mut written = Ok(());
     let show = |record: Value| if format == Format::Json { record.to_string() } else { row(&record) };
@@ -90,7 +95,8 @@ fn export(verification: &Verification, format: Format) -> Outcome {
         |place, entry| show(receipts::export(place, entry)),
         |line| {
             written = writeln!(out, "{line}");
-            if written.is_ok() { progress.step() } else { ControlFlow::Break(()) }
+            progress.step();
+            if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         },
     );
     match written.and_then(|()| out.flush()) {
@@ -108,34 +114,6 @@ fn row(record: &Value) -> String {
     };
     let (time, outcome, sandbox) = (text(&["time"]), text(&["outcome"]), text(&["sandbox_id"]));
     format!("{time}  {outcome:5}  {sandbox}  {}  {}  {why}", text(&["tool", "action"]), text(&["warrant_id"]))
-}
-
-/// A running count on a terminal, which is gone when the work is done.
-struct Progress {
-    entries: u64,
-    visible: bool,
-}
-
-impl Progress {
-    fn new(wanted: bool) -> Self {
-        Self { entries: 0, visible: wanted && io::stderr().is_terminal() }
-    }
-
-    fn step(&mut self) -> ControlFlow<()> {
-        self.entries += 1;
-        if self.visible && self.entries.is_multiple_of(ENTRIES_PER_UPDATE) {
-            eprint!("\r{} entries verified", self.entries);
-        }
-        ControlFlow::Continue(())
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        if self.visible && self.entries >= ENTRIES_PER_UPDATE {
-            eprint!("\r\x1b[K");
-        }
-    }
 }
 
 #[derive(serde::Serialize)]
