@@ -70,6 +70,8 @@ struct Attempt {
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Reason {
     text: String,
+    /// What a code of the fence means.
+    meaning: Option<String>,
     kind: Kind,
     /// Who decided.
     source: String,
@@ -120,11 +122,12 @@ impl Attempt {
             Some("ebpf") => "fence".into(),
             engine => known(engine),
         };
+        let meaning = event.message.as_deref().filter(|_| source == "fence").map(cut);
         Self {
             program: known(event.program()),
             destination: known(event.destination().as_deref()),
             tool: event.fact("tool").map(cut),
-            reason: Reason { text: known(event.reason()), kind, source },
+            reason: Reason { text: known(event.reason()), meaning, kind, source },
         }
     }
 }

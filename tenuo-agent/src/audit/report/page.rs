@@ -168,6 +168,7 @@ impl Reason {
             i class=(self.kind.class()) title=(self.kind.label()) {}
             (Printable(&self.text)) " "
             span.source { (Printable(&self.source)) @if self.kind == Kind::Audited { ", let through" } }
+            @if let Some(meaning) = &self.meaning { small { (Printable(meaning)) } }
         }
     }
 }
