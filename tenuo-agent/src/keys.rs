@@ -114,6 +114,10 @@ pub fn public_argument(argument: &str) -> Result<PublicKey, KeyError> {
     }
 }
 
+pub fn public_arguments(arguments: &[String]) -> Result<Vec<PublicKey>, KeyError> {
+    arguments.iter().map(|argument| public_argument(argument)).collect()
+}
+
 /// A public key as 64 lower-case hex digits.
 pub fn to_hex(key: &PublicKey) -> String {
     hex::encode(key.to_bytes())

@@ -2,6 +2,7 @@
 //!
 //! It is public for the end-to-end tests and benchmarks, and is not a stable interface.
 
+pub mod agent;
 pub mod audit;
 pub mod authority;
 pub mod cli;
@@ -27,4 +28,5 @@ pub mod statefile;
 pub mod sys;
 pub mod text;
 pub mod userfile;
+pub mod valkey;
 pub mod warrant;

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod budget;
+mod decision;
 mod event;
 mod import;
 mod lines;
@@ -16,6 +17,7 @@ mod tests;
 mod writer;
 
 pub use attempt::collect;
+pub use decision::decided;
 pub use event::{Activity, Event, Finding, Outcome, Severity};
 pub use import::Import;
 pub use log::{Error, Log};

@@ -1,6 +1,8 @@
 //! Appends events from a thread of its own, so that no request waits for the disk.
 
 use std::io::{self, BufRead, Read};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -19,13 +21,23 @@ const MERGE_WINDOW: Duration = Duration::from_secs(1);
 pub struct Writer {
     queue: Option<SyncSender<Event>>,
     thread: Option<JoinHandle<()>>,
+    lost: Arc<AtomicU64>,
 }
 
 impl Writer {
     pub fn start(log: Log) -> io::Result<Self> {
         let (queue, events) = mpsc::sync_channel(QUEUE);
-        let thread = std::thread::Builder::new().name("events".into()).spawn(move || write(&log, &events))?;
-        Ok(Self { queue: Some(queue), thread: Some(thread) })
+        let lost = Arc::new(AtomicU64::new(0));
+        let counter = lost.clone();
+        let thread = std::thread::Builder::new()
+            .name("events".into())
+            .spawn(move || write(&log, &events, &counter))?;
+        Ok(Self { queue: Some(queue), thread: Some(thread), lost })
+    }
+
+    /// How many events could not be written.
+    pub fn lost(&self) -> u64 {
+        self.lost.load(Relaxed)
     }
 
     /// Waits only if the disk is thousands of events behind.
@@ -54,7 +66,7 @@ impl Drop for Writer {
     }
 }
 
-fn write(log: &Log, events: &Receiver<Event>) {
+fn write(log: &Log, events: &Receiver<Event>, all_lost: &AtomicU64) {
     let (mut budget, mut flushed, mut lost) = (Budget::default(), Instant::now(), 0u64);
     let mut is_last = false;
     while !is_last {
@@ -79,7 +91,9 @@ fn write(log: &Log, events: &Receiver<Event>) {
                 if lost == 0 {
                     tracing::error!("events are being lost: {}", error_chain(&error));
                 }
-                lost = batch.iter().map(Event::occurrences).fold(lost, u64::saturating_add);
+                let count = batch.iter().map(Event::occurrences).fold(0, u64::saturating_add);
+                all_lost.fetch_add(count, Relaxed);
+                lost = lost.saturating_add(count);
             }
         }
     }

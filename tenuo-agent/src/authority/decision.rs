@@ -8,6 +8,7 @@ use tenuo::receipt::ReceiptPayload;
 
 use super::Denial;
 use super::chain::Chain;
+use super::gate::Passage;
 use super::policy::{Policy, Sandbox};
 use crate::receipts::{self, Hash, Label};
 use crate::sandbox_id::SandboxId;
@@ -53,6 +54,7 @@ pub struct Decision {
     pub host: String,
     pub port: u32,
     pub path: String,
+    pub http_method: String,
     /// The JSON-RPC method, if the request got as far as having one.
     pub method: Option<String>,
     pub tool: Option<String>,
@@ -63,6 +65,8 @@ pub struct Decision {
     /// The JSON-RPC id.
     pub rpc_id: Option<String>,
     pub outcome: Outcome,
+    /// The proof that was in force.
+    pub passage: Passage,
     /// The hash of its receipt. Requests that need no warrant have none, nor have counted denials.
     pub receipt: Option<Hash>,
     pub elapsed: Duration,
@@ -87,7 +91,7 @@ pub(super) struct Evidence {
 
 impl Decision {
     /// A record that is a denial until something says otherwise.
-    pub(super) fn begin(request: &Request<'_>, time: i64) -> Self {
+    pub(super) fn begin(request: &Request<'_>, passage: Passage, time: i64) -> Self {
         let short = |text: &str| text[..text.floor_char_boundary(MAX_TEXT)].to_owned();
         Self {
             time,
@@ -95,6 +99,8 @@ impl Decision {
             host: short(request.host),
             port: request.port,
             path: short(request.path),
+            http_method: short(request.method),
+            passage,
             method: None,
             tool: None,
             warrant_id: None,
@@ -162,6 +168,9 @@ impl Decision {
         }
         label.push(Label::DESTINATION, &self.destination());
         label.push(Label::REQUEST, &self.request_id);
+        if let Some(proof) = self.passage.label() {
+            label.push(Label::PROOF, &proof);
+        }
         if let Some(denial) = self.denial() {
             label.push(Label::REASON, denial.reason.as_str());
         }

@@ -2,6 +2,7 @@
 
 mod chain;
 mod decision;
+pub mod gate;
 pub mod policy;
 mod rate;
 mod reason;
@@ -18,22 +19,24 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use tenuo::PublicKey;
+use tenuo::{PublicKey, SigningKey};
 
 use crate::clock::unix_now;
 use crate::keys::{self, KeyError};
 use crate::mcp::ToolCall;
 use crate::receipts::{self, ReceiptError, Receipts};
 use crate::text::error_chain;
+use crate::valkey::ValkeySettings;
 use chain::{ChainCache, Trust};
 use decision::Evidence;
 pub use decision::{Decision, Outcome, Request, Verdict};
-use policy::{ForwardProof, LivePolicy, Policy, PolicyError, PolicySource, Sandbox};
+use gate::{Gating, Passage};
+use policy::{ForwardProof, LivePolicy, PathProof, Policy, PolicyError, PolicySource, Sandbox};
 pub use rate::DEFAULT_CALLS_PER_SEC;
 use rate::Rate;
 pub use reason::{Denial, Reason};
+pub use replay::DEFAULT_KEY_PREFIX;
 use replay::{Claim, Kind, ReplayError, ReplayStore, Spending};
-pub use replay::{DEFAULT_KEY_PREFIX, ValkeySettings};
 use results::Awaited;
 pub use results::{Ending, ResponseHead, ResultWatch, Watching};
 pub use screen::MAX_BODY_BYTES;
@@ -50,11 +53,14 @@ const CALLS_PER_APPROVAL: u64 = 20;
 #[derive(Clone)]
 pub struct Settings {
     pub policy: PolicySource,
-    /// The only folder that is written, unless the receipts' paths lie outside it.
+    /// Replay state and floors. Besides it, only the receipt log's folder is written.
     pub state_dir: PathBuf,
     pub receipt_log: PathBuf,
     /// Made if it does not exist.
     pub receipt_key: PathBuf,
+    /// That key, if the caller has read it while it still could.
+    pub opened_receipt_key: Option<SigningKey>,
+    pub gating: Gating,
     /// Whether the transport also shows responses.
     pub evaluate_results: bool,
     /// `None` keeps replay state in `state_dir`.
@@ -67,11 +73,14 @@ impl Settings {
     /// The defaults, with the policy taken unsigned.
     pub fn new(policy: impl Into<PathBuf>, state_dir: impl Into<PathBuf>) -> Self {
         let state_dir = state_dir.into();
+        let own_dir = state_dir.join("middleware");
         Self {
             policy: PolicySource::new(policy),
             receipt_log: receipts::default_log(&state_dir),
-            receipt_key: state_dir.join("receipt.key"),
-            state_dir,
+            receipt_key: own_dir.join("receipt.key"),
+            opened_receipt_key: None,
+            gating: Gating::Off,
+            state_dir: own_dir,
             evaluate_results: false,
             valkey: None,
             calls_per_sec: NonZeroU32::new(DEFAULT_CALLS_PER_SEC),
@@ -93,6 +102,7 @@ pub enum OpenError {
 
 pub struct Authority {
     policy: LivePolicy,
+    gating: Gating,
     rate: Rate,
     verifier: Verifier,
     replay: ReplayStore,
@@ -121,9 +131,12 @@ struct Cleared {
 impl Authority {
     pub async fn open(settings: Settings) -> Result<Self, OpenError> {
         let policy = LivePolicy::open(settings.policy, &settings.state_dir, settings.evaluate_results)?;
-        let key = keys::read_or_create_secret(&settings.receipt_key)?;
+        let key = settings
+            .opened_receipt_key
+            .map_or_else(|| keys::read_or_create_secret(&settings.receipt_key), Ok)?;
         Ok(Self {
             policy,
+            gating: settings.gating,
             rate: Rate::new(settings.calls_per_sec),
             verifier: Verifier::new(ChainCache::new()),
             receipts: Receipts::open(&settings.receipt_log, &key, settings.evaluate_results)?,
@@ -135,13 +148,36 @@ impl Authority {
     }
 
     pub async fn decide(&self, request: &Request<'_>) -> Verdict {
-        self.decide_at(request, unix_now()).await
+        let passage = self.passage(request).await;
+        self.decide_at(request, passage, unix_now()).await
     }
 
-    async fn decide_at(&self, request: &Request<'_>, now: i64) -> Verdict {
+    /// It may wait for a proof, so it comes before the clock and the policy are read for the decision.
+    async fn passage(&self, request: &Request<'_>) -> Passage {
+        let gate = match &self.gating {
+            Gating::Off => return Passage::Ungated,
+            Gating::Audit => return Passage::Audit,
+            Gating::On(gate) => gate,
+        };
+        let Ok(id) = request.sandbox_id.parse() else { return Passage::Unproven };
+        let listed = self.policy.current().sandbox(&id).map(|sandbox| {
+            let is_it = |it: &policy::Destination| {
+                it.host.eq_ignore_ascii_case(request.host) && u32::from(it.port.get()) == request.port
+            };
+            (sandbox.entry.path_proof, sandbox.entry.destinations.iter().any(is_it))
+        });
+        match listed {
+            Some((PathProof::Exempt, _)) => Passage::Exempt,
+            Some((PathProof::Required, true)) => gate.pass(&id, request.host, request.port).await,
+            // No proof will ever cover it, and the policy denies it anyway.
+            _ => Passage::Unproven,
+        }
+    }
+
+    async fn decide_at(&self, request: &Request<'_>, passage: Passage, now: i64) -> Verdict {
         let started = Instant::now();
         let policy = self.policy.current();
-        let mut decision = Decision::begin(request, now);
+        let mut decision = Decision::begin(request, passage, now);
         let sandbox = decision.sandbox.as_ref().and_then(|id| policy.sandbox(id));
         let mut evidence = Evidence::default();
         let mut body = None;
@@ -193,6 +229,9 @@ impl Authority {
         });
         self.rate.surcharge(&sandbox.meter, (started.elapsed().as_micros() / SLOW_CALL.as_micros()) as u64);
         let Some((Grant { proof, approvals }, call)) = authorized? else { return Ok(None) };
+        if let Some(denial) = record.passage.denial() {
+            return Err(denial);
+        }
 
         let mut claims = if policy.approval_replay_protection { approvals } else { Vec::new() };
         self.rate.surcharge(&sandbox.meter, CALLS_PER_APPROVAL * claims.len() as u64);

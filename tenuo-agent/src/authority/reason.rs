@@ -37,6 +37,7 @@ reasons! {
     ApprovalRequired = "tenuo_approval_required",
     ApprovalReplayed = "tenuo_approval_replayed",
     PopReplayed = "tenuo_pop_replayed",
+    PathUnproven = "tenuo_path_unproven",
     RateLimited = "tenuo_rate_limited",
     VerifierFailed = "tenuo_verifier_failed",
     ResultTooLarge = "tenuo_result_too_large",

@@ -18,13 +18,16 @@ mod policy;
 mod policy_audit;
 mod preflight;
 mod progress;
+mod prove;
 mod provision;
 mod receipts;
 mod register;
 mod remote;
 mod report;
 mod revoke;
+mod run;
 mod serve;
+mod status;
 mod warrant;
 
 use std::io::IsTerminal;
@@ -60,6 +63,17 @@ enum Command {
     Revoke(revoke::Args),
     /// Audit a receipt log offline
     Receipts(receipts::Args),
+    /// Run the host agent: discovery, fences, audit, proofs and the middleware
+    Run(run::Args),
+    /// Check the agent's configuration
+    #[command(subcommand)]
+    Config(run::ConfigCommand),
+    /// Show the sandboxes, their verdicts and their counters
+    Status(output::Output),
+    /// Judge whether a sandbox can reach a protected server without a warrant check, and sign the answer
+    Prove(prove::ProveArgs),
+    /// Check a proof's signature and freshness, and show what it claims
+    Verify(prove::VerifyArgs),
     /// Fence a sandbox by hand; no daemon is needed
     #[command(subcommand)]
     Fence(fence::Command),
@@ -109,6 +123,11 @@ fn dispatch(command: Command) -> Outcome {
         Command::Policy(args) => policy::run(args),
         Command::Revoke(args) => revoke::run(args),
         Command::Receipts(args) => receipts::run(args),
+        Command::Run(args) => run::run(args),
+        Command::Config(command) => run::config(command),
+        Command::Status(output) => status::run(output),
+        Command::Prove(args) => prove::prove(args),
+        Command::Verify(args) => prove::verify(args),
         Command::Fence(command) => fence::run(command),
         Command::Events(args) => events::run(args),
         Command::Report(args) => report::run(args),

@@ -12,7 +12,9 @@ use super::exit::{Failure, OrExit, Outcome, Status};
 use super::output::Output;
 use super::policy_audit::AuditArgs;
 use crate::authority::policy::edit::Editor;
-use crate::authority::policy::{ANY, Destination, ForwardProof, Name, Policy, PolicyError, PolicyFile};
+use crate::authority::policy::{
+    ANY, Destination, ForwardProof, Name, PathProof, Policy, PolicyError, PolicyFile,
+};
 use crate::clock::unix_now;
 use crate::keys;
 use crate::proof::Verdict;
@@ -88,6 +90,9 @@ struct Add {
     /// Whether the server gets the warrant and proof, to check them again [default: strip]
     #[arg(long, value_enum)]
     forward_proof: Option<ForwardProof>,
+    /// Whether the sandbox's calls need a proof that its other paths are closed
+    #[arg(long, value_enum, ignore_case = true)]
+    path_proof: Option<PathProof>,
     /// The longest life that any warrant may have [default: as it is, or 3600]
     #[arg(long, value_name = "SECS")]
     max_warrant_lifetime_secs: Option<NonZeroU64>,
@@ -182,6 +187,7 @@ fn add(args: Add) -> Outcome {
         entry.single_use_tools.remove(&tool);
         entry.idempotent_tools.insert(tool);
     }
+    entry.path_proof = args.path_proof.unwrap_or(entry.path_proof);
     entry.forward_proof = args.forward_proof.unwrap_or(entry.forward_proof);
     args.target.save_and_print(editor)
 }

@@ -4,12 +4,14 @@ use std::fmt;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde_json::Value;
 
 use super::exit::{Failure, OrExit, Outcome, Status};
 use super::output::{Format, Output};
 use super::progress::Progress;
+use crate::proof::store::Store;
 use crate::receipts::{self, Report, Verification};
 use crate::text::Printable;
 use crate::{keys, paths};
@@ -53,12 +55,20 @@ struct Source {
     /// Accept a log whose earlier entries were archived, or in which an SDK started new chains
     #[arg(long)]
     partial: bool,
+    /// The public key, or its file, of a node that may have signed the proofs; repeatable [default: any]
+    #[arg(long, value_name = "KEY")]
+    node_key: Vec<String>,
 }
 
 impl Source {
     fn verification(self) -> Result<Verification, Failure> {
+        let log = self.log.unwrap_or_else(|| receipts::default_log(&paths::state_dir()));
+        let (proofs, nodes) = (Store::beside(&log), keys::public_arguments(&self.node_key).or_usage()?);
         Ok(Verification {
-            log: self.log.unwrap_or_else(|| receipts::default_log(&paths::state_dir())),
+            voucher: Some(Arc::new(move |hash| {
+                proofs.vouch(hash, Some(&nodes[..]).filter(|it| !it.is_empty()))
+            })),
+            log,
             signer: self.verify_with.as_deref().map(keys::public_argument).transpose().or_usage()?,
             checkpoints: self.checkpoint,
             partial: self.partial,
@@ -128,6 +138,11 @@ impl fmt::Display for Shown {
         write!(f, "valid: {entries} entries ({allowed} allowed, {denied} denied, {results} results)")?;
         if counted_denials > 0 {
             write!(f, ", and {counted_denials} more denials in signed counts")?;
+        }
+        if let Report { proven, unproven, .. } = self.0
+            && proven + unproven > 0
+        {
+            write!(f, "\nallowed under a verified proof: {proven}; exempt or in audit mode: {unproven}")?;
         }
         if let Some(key) = &self.0.signer_key {
             let caveat =

@@ -14,7 +14,8 @@ use crate::sandbox_id::SandboxId;
 use crate::sys::netns::NetNs;
 
 /// The `[discovery]` table of the configuration.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, schemars::JsonSchema)]
+#[schemars(rename = "Discovery")]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub kubernetes: kubernetes::Config,

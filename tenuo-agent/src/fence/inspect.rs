@@ -47,6 +47,7 @@ pub enum Fault {
     HookMissing(&'static str),
     PinMissing(String),
     WrongRule,
+    Unreadable(String),
 }
 
 impl fmt::Display for Fault {
@@ -63,6 +64,7 @@ impl fmt::Display for Fault {
             }
             Self::HookMissing(name) => write!(f, "{name} does not run for the workload's cgroup"),
             Self::PinMissing(name) => write!(f, "the pin of {} was removed", Printable(name)),
+            Self::Unreadable(why) => write!(f, "it cannot be read back: {}", Printable(why)),
             Self::WrongRule => write!(f, "the maps do not hold the sandbox's rule"),
         }
     }
@@ -170,23 +172,19 @@ impl Fences {
         Ok(reading)
     }
 
-    /// Which of `frames` the program that is first on a link passes, in test runs that count nothing.
-    pub fn passes(
-        &self,
-        fence: &Fence,
-        link: &FencedLink,
-        frames: impl Iterator<Item = Vec<u8>>,
-    ) -> Result<Vec<bool>> {
+    /// The program that is first on a link, whosever it is.
+    pub fn attached_program<'a>(&self, fence: &'a Fence, link: &FencedLink) -> Result<AttachedProgram<'a>> {
         let action = || format!("find the program on {}", link.host_name);
         let end = fence.host_end(link).ok_or(nix::Error::ENODEV).context(action)?;
         let id = end.chain().context(action)?.1.first().copied().ok_or(nix::Error::ENOENT).context(action)?;
         let program = SchedClassifier::from_program_info(program_info(id)?, tc::PROGRAM.into());
-        end.passes(&program.context(action)?, frames)
+        Ok(AttachedProgram { end, program: program.context(action)? })
     }
 
     /// The tag of a loaded program: the kernel's hash of its instructions.
     pub fn tag(&self, id: u32) -> Result<String> {
-        Ok(format!("{:016x}", program_info(id)?.tag()))
+        let tag = self.programs()?.tag(id).map_or_else(|| program_info(id).map(|info| info.tag()), Ok)?;
+        Ok(format!("{tag:016x}"))
     }
 
     /// Pins again the maps and programs whose pins were removed, and names them.
@@ -200,6 +198,18 @@ impl Fences {
     }
 }
 
+pub struct AttachedProgram<'a> {
+    end: HostEnd<'a>,
+    program: SchedClassifier,
+}
+
+impl AttachedProgram<'_> {
+    /// Which of `frames` it passes, in test runs that count nothing.
+    pub fn passes(&self, frames: impl Iterator<Item = Vec<u8>>) -> Result<Vec<bool>> {
+        self.end.passes(&self.program, frames)
+    }
+}
+
 fn program_info(id: u32) -> Result<ProgramInfo> {
     let found = aya::programs::loaded_programs().flatten().find(|program| program.id() == id);
     found.ok_or(nix::Error::ENOENT).context(|| format!("open program {id}"))
@@ -209,6 +219,16 @@ impl Fence {
     pub(super) fn new(record: Record, netns: NetNs, hosts: Vec<NetNs>) -> Result<Self> {
         let id = *record.cgroup_ids.last().ok_or(Error::NoProcess(record.pid))?;
         Ok(Self { cgroup: hooks::open_cgroup(&record.cgroup, id)?, record, netns, hosts })
+    }
+
+    pub fn try_clone(&self) -> std::io::Result<Self> {
+        let hosts = self.hosts.iter().map(NetNs::try_clone).collect::<std::io::Result<_>>()?;
+        Ok(Self {
+            record: self.record.clone(),
+            netns: self.netns.try_clone()?,
+            cgroup: self.cgroup.try_clone()?,
+            hosts,
+        })
     }
 
     /// The processes in the workload's cgroup, whichever namespace they are in.

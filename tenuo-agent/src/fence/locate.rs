@@ -51,11 +51,7 @@ pub fn namespaces(near: u32) -> impl Iterator<Item = NetNs> + Send {
 /// The process may be hostile, so no link leads out of its root, and nothing but a namespace is opened.
 pub fn named_by(pid: u32) -> Vec<NetNs> {
     let Ok(root) = fs::File::open(format!("/proc/{pid}/root")) else { return Vec::new() };
-    let pin = |path: &str| {
-        let how =
-            OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
-        openat2(&root, path, how).ok()
-    };
+    let pin = |path: &str| pin_in(&root, Path::new(path));
     let dirs = ["run/netns", "var/run/netns"].into_iter().filter_map(|dir| Some((dir, pin(dir)?)));
     let files = dirs.flat_map(|(dir, fd)| {
         names_in(&fd_path(&fd))
@@ -66,13 +62,19 @@ pub fn named_by(pid: u32) -> Vec<NetNs> {
     files.filter_map(|fd| open_namespace(fd_path(&fd))).collect()
 }
 
+/// Holds what is at `path` without opening it. No link on the way leads out of `root`.
+pub fn pin_in(root: &fs::File, path: &Path) -> Option<std::os::fd::OwnedFd> {
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
+    openat2(root, path, how).ok()
+}
+
 /// Opens what `path` leads to only if it is a namespace: opening a FIFO or a device could block or act.
 pub fn open_namespace(path: PathBuf) -> Option<NetNs> {
     let fd = nix::fcntl::open(&path, OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty()).ok()?;
     (fstatfs(&fd).ok()?.filesystem_type() == NSFS_MAGIC).then(|| NetNs::open(fd_path(&fd)).ok())?
 }
 
-fn fd_path(fd: &impl std::os::fd::AsRawFd) -> PathBuf {
+pub fn fd_path(fd: &impl std::os::fd::AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }
 

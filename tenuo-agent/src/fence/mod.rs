@@ -30,7 +30,7 @@ pub use add::{Plan, Request};
 pub use attempts::{Attempts, Process};
 pub use error::Error;
 use error::{Context, Result};
-pub use inspect::{Attached, Fault, Fence, Reading};
+pub use inspect::{Attached, AttachedProgram, Fault, Fence, Reading};
 use maps::Maps;
 use programs::Programs;
 pub use record::{Allowed, FencedLink, Mode, Origin, Record, Topology, Unfenced};
@@ -75,6 +75,11 @@ impl Fences {
     /// Every fenced sandbox, oldest first.
     pub fn list(&self) -> Result<Vec<Record>> {
         self.records(|_| true)
+    }
+
+    /// Those whose namespace's cookie is `wanted`. The others cost next to nothing.
+    pub fn list_where(&self, wanted: impl Fn(u64) -> bool) -> Result<Vec<Record>> {
+        self.records(|key| wanted(key.netns()))
     }
 
     /// The fences of one id. There is more than one only if several live sandboxes claim it.

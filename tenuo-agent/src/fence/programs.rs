@@ -16,7 +16,7 @@ use super::{btf, make_dir, names_in, remove_dir, tc};
 pub struct Programs {
     dir: PathBuf,
     /// The descriptors keep the programs loaded, whatever happens to their pins.
-    loaded: Vec<(&'static str, u32, aya::programs::ProgramFd)>,
+    loaded: Vec<(&'static str, ProgramInfo, aya::programs::ProgramFd)>,
 }
 
 impl Programs {
@@ -30,7 +30,8 @@ impl Programs {
         let open = |name| {
             let action = || format!("open {}", dir.join(name).display());
             let info = ProgramInfo::from_pin(dir.join(name)).context(action)?;
-            Ok((name, info.id(), info.fd().context(action)?))
+            let fd = info.fd().context(action)?;
+            Ok((name, info, fd))
         };
         Ok(Self { loaded: names().map(open).collect::<Result<_>>()?, dir })
     }
@@ -40,7 +41,11 @@ impl Programs {
     }
 
     pub fn id(&self, name: &str) -> Option<u32> {
-        self.loaded.iter().find(|(known, ..)| *known == name).map(|&(_, id, _)| id)
+        self.loaded.iter().find(|(known, ..)| *known == name).map(|(_, info, _)| info.id())
+    }
+
+    pub fn tag(&self, id: u32) -> Option<u64> {
+        self.loaded.iter().find(|(_, info, _)| info.id() == id).map(|(_, info, _)| info.tag())
     }
 
     /// Whether `id` is the program `name` of this build, or of another that is pinned beside it.

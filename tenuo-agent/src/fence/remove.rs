@@ -28,17 +28,18 @@ impl Fences {
         }
     }
 
-    /// Takes down the fences of sandboxes that have ended, and gives their records.
-    pub fn sweep(&self) -> Result<Vec<Record>> {
-        let mut ended = Vec::new();
-        for record in self.list()? {
-            if self.has_ended(&record)? {
-                let _lock = lock(&self.dir)?;
-                self.take_down(record.clone(), None)?;
-                ended.push(record);
-            }
+    /// Takes down the fences of sandboxes that have ended.
+    pub fn sweep(&self) -> Result<()> {
+        self.list()?.iter().try_for_each(|record| self.release_if_ended(record).map(drop))
+    }
+
+    /// Takes a fence down if its sandbox's namespace is gone, and says whether it was.
+    pub fn release_if_ended(&self, record: &Record) -> Result<bool> {
+        if !self.has_ended(record)? {
+            return Ok(false);
         }
-        Ok(ended)
+        let _lock = lock(&self.dir)?;
+        self.take_down(record.clone(), None).map(|()| true)
     }
 
     /// Unpins the programs of other builds, once every fence has been moved to this one.

@@ -1,8 +1,7 @@
 //! `/live`, `/ready` and `/metrics`, for probes and Prometheus. They need no authentication.
 
-use std::future::{pending, ready};
+use std::future::ready;
 use std::io;
-use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::get;
@@ -10,19 +9,15 @@ use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use tokio::net::TcpListener;
 
-use super::Metrics;
-use crate::authority::Authority;
-
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub async fn serve(
-    listener: Option<TcpListener>,
-    authority: Arc<Authority>,
-    metrics: Arc<Metrics>,
+    listener: TcpListener,
+    readiness: impl Fn() -> Result<(), String> + Clone + Send + Sync + 'static,
+    metrics: impl Fn() -> String + Clone + Send + Sync + 'static,
 ) -> io::Result<()> {
-    let Some(listener) = listener else { return pending().await };
     let readiness = move || {
-        ready(match authority.readiness() {
+        ready(match readiness() {
             Ok(()) => (StatusCode::OK, "ready\n".into()),
             Err(problem) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {problem}\n")),
         })
@@ -30,6 +25,6 @@ pub async fn serve(
     let routes = Router::new()
         .route("/live", get(|| ready("live\n")))
         .route("/ready", get(readiness))
-        .route("/metrics", get(move || ready(([(CONTENT_TYPE, OPENMETRICS)], metrics.text()))));
+        .route("/metrics", get(move || ready(([(CONTENT_TYPE, OPENMETRICS)], metrics()))));
     axum::serve(listener, routes).await
 }

@@ -2,16 +2,18 @@
 //!
 //! A [`Server`] serves on the listeners that it is handed. It starts no process and binds nothing.
 
-mod admin;
+pub mod admin;
 mod caller;
 mod gateway;
 mod manifest;
 mod metrics;
+mod options;
 pub mod proto;
 mod response;
 mod service;
 
 use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,6 +29,7 @@ use caller::Callers;
 pub use gateway::{Gateway, TokenIssuer};
 pub use manifest::{negotiate, peer_metadata};
 pub use metrics::Metrics;
+pub use options::{OptionError, Options};
 use proto::http_response_pre_return_server::HttpResponsePreReturnServer;
 use proto::supervisor_middleware_server::SupervisorMiddlewareServer;
 use service::Service;
@@ -34,6 +37,8 @@ use service::Service;
 /// The name to register the middleware under.
 pub const NAME: &str = "tenuo/authorization";
 pub const DEFAULT_AUDIENCE: &str = "urn:openshell:extension:middleware:tenuo/authorization";
+
+pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9090);
 
 /// Above OpenShell's largest message, so that an oversized body gets a denial and not a transport error.
 const MAX_MESSAGE_BYTES: usize = 5 << 20;
@@ -73,13 +78,25 @@ pub enum ServeError {
     #[error(
         "--insecure-dev checks no caller, so it listens on loopback only; use TLS and the gateway's key for {0}"
     )]
-    NotLoopback(std::net::SocketAddr),
+    NotLoopback(SocketAddr),
     #[error("cannot use the listener")]
     Listener(#[from] io::Error),
     #[error("the gRPC server failed")]
     Transport(#[source] tonic::transport::Error),
     #[error(transparent)]
     Receipts(#[from] ReceiptError),
+}
+
+/// Binds a listener for tokio. `setting` is what the user would change if the address is taken.
+pub fn bind(address: SocketAddr, setting: &str) -> io::Result<std::net::TcpListener> {
+    let explain = |error| {
+        io::Error::other(format!(
+            "cannot listen on {address}: {error}; choose another address with {setting}"
+        ))
+    };
+    let listener = std::net::TcpListener::bind(address).map_err(explain)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
 }
 
 pub struct Server {
@@ -104,12 +121,20 @@ impl Server {
             callers = Some(Callers::new(credentials, &config.audience));
         }
         let insecure = callers.is_none();
+        if insecure {
+            tracing::warn!("--insecure-dev: any local process can ask for decisions in any sandbox's name");
+        }
         let authority = Arc::new(Authority::open(config.authority).await?);
         Ok(Self { transport, service: Service::new(authority, callers, config.audience), insecure })
     }
 
     pub fn authority(&self) -> &Arc<Authority> {
         &self.service.authority
+    }
+
+    /// Has `observer` see each decision before it is answered.
+    pub fn observe(&mut self, observer: impl Fn(&authority::Decision) + Send + Sync + 'static) {
+        self.service.observer = Box::new(observer);
     }
 
     pub fn metrics(&self) -> &Arc<Metrics> {
@@ -147,9 +172,15 @@ impl Server {
             stop.cancel();
             tokio::time::sleep(DRAIN).await;
         };
+        let serve_admin = async {
+            let (Some(listener), authority) = (admin, authority.clone()) else {
+                return std::future::pending().await;
+            };
+            admin::serve(listener, move || authority.readiness(), move || metrics.text()).await
+        };
         let served = tokio::select! {
             result = grpc => result.map_err(ServeError::Transport),
-            result = admin::serve(admin, authority.clone(), metrics) => result.map_err(ServeError::Listener),
+            result = serve_admin => result.map_err(ServeError::Listener),
             never = authority.upkeep() => match never {},
             () = drained => Ok(()),
         };

@@ -19,6 +19,7 @@ use crate::sandbox_id::SandboxId;
 pub struct Service {
     pub authority: Arc<Authority>,
     pub metrics: Arc<Metrics>,
+    pub observer: Box<dyn Fn(&Decision) + Send + Sync>,
     /// `None` believes every caller.
     callers: Option<Callers>,
     audience: String,
@@ -31,6 +32,7 @@ impl Service {
         Self {
             metrics: Arc::new(Metrics::new(authority.clone())),
             authority,
+            observer: Box::new(|_| ()),
             callers,
             audience,
             log_decisions: std::env::var("TENUO_DECISION_LOG")
@@ -57,6 +59,7 @@ impl Service {
     async fn decide(&self, request: &authority::Request<'_>) -> Verdict {
         let verdict = self.authority.decide(request).await;
         self.metrics.decided(&verdict.decision);
+        (self.observer)(&verdict.decision);
         if self.log_decisions {
             log(&verdict.decision);
         }

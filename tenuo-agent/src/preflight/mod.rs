@@ -60,6 +60,13 @@ pub fn run() -> Report {
     Report { ready, landlock_abi, seccomp_listener_mode: seccomp.listener_mode, checks }
 }
 
+/// The host's Landlock ABI and seccomp listener mode alone. The caller must have one thread.
+pub fn sandboxing() -> (Option<u32>, ListenerMode) {
+    let (landlock, seccomp) = (Probe::start(landlock::probe), Probe::start(seccomp::probe));
+    let mode = seccomp.finish().map_or(ListenerMode::Unavailable, |found| found.listener_mode);
+    (landlock.finish().ok().and_then(|found| found.abi), mode)
+}
+
 fn untried(names: &[&str], problem: &str) -> Vec<Check> {
     let remedy = "run preflight directly on the host, outside any container or seccomp profile";
     names.iter().map(|name| Check::not(Status::Unknown, name, problem, remedy)).collect()

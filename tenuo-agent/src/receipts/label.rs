@@ -23,6 +23,8 @@ impl Label {
     pub const DESTINATION: &str = "destination";
     /// OpenShell's id of the request.
     pub const REQUEST: &str = "request";
+    /// The hash of the claims that were in force, or `exempt`, or `audit`.
+    pub const PROOF: &str = "proof";
     pub const REASON: &str = "reason";
     /// The entry's number in its log, from 1.
     pub const SEQUENCE: &str = "seq";

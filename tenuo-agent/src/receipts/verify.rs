@@ -8,6 +8,8 @@ use std::ops::ControlFlow;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use std::sync::Arc;
+
 use rayon::prelude::*;
 use serde::Serialize;
 use tenuo::PublicKey;
@@ -15,13 +17,13 @@ use tenuo::receipt::Outcome;
 
 use super::checkpoint::Checkpoint;
 use super::entry::{BadEntry, Entry, Hash, MAX_LINE_BYTES, Payload, is_torn};
-use super::{COUNTS, ReceiptError, files};
+use super::{COUNTS, Label, ReceiptError, files};
 use crate::{keys, statefile};
 
 const BATCH_BYTES: usize = 2 << 20;
 
 /// What to verify.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Verification {
     /// The live file. Its full segments, key and checkpoints are found beside it.
     pub log: PathBuf,
@@ -31,7 +33,12 @@ pub struct Verification {
     pub checkpoints: Vec<PathBuf>,
     /// Accept a log whose earlier entries were archived, or in which an SDK started new chains.
     pub partial: bool,
+    /// Checks the proofs that receipts name.
+    pub voucher: Option<Voucher>,
 }
+
+/// Given a proof's hash, says which sandbox it is about and whether it lets a call through, or what is wrong.
+pub type Voucher = Arc<dyn Fn(&str) -> Result<(String, bool), String> + Send + Sync>;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -39,6 +46,10 @@ pub struct Report {
     /// The entries before the first fault.
     pub entries: u64,
     pub allowed: u64,
+    /// Allowed calls whose proof was found, genuine and good enough.
+    pub proven: u64,
+    /// Allowed calls that needed no proof, by exemption or in audit mode.
+    pub unproven: u64,
     pub denied: u64,
     /// Denials that appear only in signed counts.
     pub counted_denials: u64,
@@ -116,11 +127,22 @@ impl Verification {
             checkpoints.entry(checkpoint.receipt_hash).or_default().push((path, checkpoint));
         }
         let report = Report { signer_pinned: self.signer.is_some(), ..Report::default() };
-        Ok(Walk { signer, previous: None, partial: self.partial, checkpoints, met: Vec::new(), report })
+        Ok(Walk {
+            voucher: self.voucher.clone(),
+            vouched: HashMap::new(),
+            signer,
+            previous: None,
+            partial: self.partial,
+            checkpoints,
+            met: Vec::new(),
+            report,
+        })
     }
 }
 
 struct Walk {
+    voucher: Option<Voucher>,
+    vouched: HashMap<String, (String, bool)>,
     signer: Option<PublicKey>,
     previous: Option<Hash>,
     partial: bool,
@@ -156,16 +178,44 @@ impl Walk {
                         continue;
                     }
                     Err(bad) => bad.to_string(),
-                    Ok((prepared, entry)) => match self.accept(&entry) {
-                        Err(problem) => problem.into(),
-                        Ok(()) if visit(prepared).is_continue() => continue,
-                        Ok(()) => return Ok(ControlFlow::Break(())),
-                    },
+                    Ok((prepared, entry)) => {
+                        match self.bind(&entry).and_then(|()| Ok(self.accept(&entry)?)) {
+                            Err(problem) => problem,
+                            Ok(()) if visit(prepared).is_continue() => continue,
+                            Ok(()) => return Ok(ControlFlow::Break(())),
+                        }
+                    }
                 };
                 self.report.fault = Some(Fault { file: path.into(), line: Some(line.number), problem });
                 return Ok(ControlFlow::Break(()));
             }
         }
+    }
+
+    /// Checks that the proof which a receipt names is about its sandbox, and bears out an allow.
+    fn bind(&mut self, entry: &Entry) -> Result<(), String> {
+        let label = entry.label();
+        let (Some(proof), Some(voucher)) = (label.get(Label::PROOF), &self.voucher) else { return Ok(()) };
+        let is_allowed = matches!(&entry.payload, Payload::Decision(it) if it.outcome == Outcome::Allow);
+        if matches!(&*proof, "exempt" | "audit") {
+            self.report.unproven += u64::from(is_allowed);
+            return Ok(());
+        }
+        if !self.vouched.contains_key(&proof) {
+            if self.vouched.len() >= 65_536 {
+                self.vouched.clear();
+            }
+            self.vouched.insert(proof.clone(), voucher(&proof)?);
+        }
+        let (sandbox, admits) = &self.vouched[&proof];
+        if label.get(Label::SANDBOX).as_ref() != Some(sandbox) {
+            return Err("its proof is about another sandbox".into());
+        }
+        if is_allowed && !admits {
+            return Err("it allows a call under a proof that is not closed".into());
+        }
+        self.report.proven += u64::from(is_allowed);
+        Ok(())
     }
 
     fn accept(&mut self, entry: &Entry) -> Result<(), &'static str> {

@@ -10,3 +10,4 @@ pub mod privileges;
 pub mod process;
 pub mod readable;
 pub mod seccomp_notify;
+pub mod socket;

@@ -1,10 +1,8 @@
 //! Handles on network namespaces, and running code inside one.
 
-#![expect(unsafe_code, reason = "nix has no SO_NETNS_COOKIE")]
-
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
@@ -56,15 +54,7 @@ impl NetNs {
     /// The number that eBPF programs see for this namespace. None repeats before the next boot.
     pub fn cookie(&self) -> io::Result<u64> {
         let socket = self.visit(UnixDatagram::unbound)??;
-        let mut cookie = 0u64;
-        let mut size = size_of::<u64>() as libc::socklen_t;
-        // SAFETY: `cookie` and `size` outlive the call, and the kernel writes at most `size` bytes.
-        let result = unsafe {
-            let value = (&raw mut cookie).cast();
-            libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, value, &mut size)
-        };
-        nix::errno::Errno::result(result)?;
-        Ok(cookie)
+        super::socket::netns_cookie(socket.as_fd())
     }
 
     /// Moves the calling thread into the namespace for good.

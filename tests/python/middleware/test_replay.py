@@ -31,7 +31,7 @@ class Embedded(Case):
         middleware, bodies = self.serve(), [self.call("echo", {}), self.approved()]
         self.assertEqual([middleware.verdict(body) for body in bodies], ["allow"] * 2)
         middleware.stop()
-        shutil.rmtree(self.dir / "state/replay")
+        shutil.rmtree(self.dir / "state/middleware/replay")
         middleware = self.serve()
         self.assertEqual(
             [middleware.verdict(body) for body in bodies], ["verifier_failed"] * 2
@@ -150,7 +150,7 @@ class Valkey(Case):
         self.assertEqual(replica.verdict(body), "allow")
         eventually(
             lambda: (
-                '"count":1' in next((self.dir / "a").glob("valkey-*.json")).read_text()
+                '"count":1' in next((self.dir / "a/middleware").glob("valkey-*.json")).read_text()
             )
         )
         replica.stop(signal.SIGKILL)

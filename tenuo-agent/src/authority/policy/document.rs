@@ -66,6 +66,18 @@ pub struct SandboxEntry {
     pub max_result_bytes: Option<NonZeroU64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revocation: Option<RevocationEntry>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub path_proof: PathProof,
+}
+
+/// Whether a sandbox's calls need a proof that its other paths are closed, where there is a gate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum PathProof {
+    #[default]
+    Required,
+    /// For a sandbox that no host can see into, such as a microVM
+    Exempt,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]

@@ -20,7 +20,8 @@ use crate::sandbox_id::SandboxId;
 use crate::statefile::StateError;
 use crate::userfile::FileError;
 pub use document::{
-    ANY, Destination, Document, ForwardProof, McpOptions, Name, RevocationEntry, Root, SandboxEntry,
+    ANY, Destination, Document, ForwardProof, McpOptions, Name, PathProof, RevocationEntry, Root,
+    SandboxEntry,
 };
 pub use file::{PolicyFile, signature_path};
 pub use live::{LivePolicy, PolicySource};

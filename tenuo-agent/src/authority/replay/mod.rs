@@ -16,8 +16,10 @@ use tenuo::{PublicKey, Signature};
 
 use crate::statefile::StateError;
 use embedded::Embedded;
+pub use valkey::DEFAULT_KEY_PREFIX;
 use valkey::Valkey;
-pub use valkey::{DEFAULT_KEY_PREFIX, ValkeySettings};
+
+use crate::valkey::ValkeySettings;
 
 /// How far from the present the window of an accepted proof may start.
 const PROOF_REACH_SECS: i64 = POP_TIMESTAMP_WINDOW_SECS * (POP_MAX_WINDOWS as i64 / 2);

@@ -5,35 +5,20 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use redis::aio::{ConnectionManager, ConnectionManagerConfig};
-use redis::cluster::ClusterClient;
-use redis::cluster_async::ClusterConnection;
-use redis::{Client, Script, TlsCertificates};
+use redis::Script;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{Claim, Kind, ReplayError, Spending};
 use crate::clock::rfc3339;
 use crate::statefile::{self, Stored};
+use crate::valkey::{Connection, TIMEOUT, ValkeySettings};
 
 pub const DEFAULT_KEY_PREFIX: &str = "tenuo:openshell:approval";
 
-const TIMEOUT: Duration = Duration::from_secs(1);
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// Claims are kept this much longer than they are valid, for replicas whose clocks lag.
 const CLOCK_MARGIN_SECS: i64 = 60;
-
-/// Has no `Debug`, since the URLs hold passwords.
-#[derive(Clone)]
-pub struct ValkeySettings {
-    /// One server, or with `cluster` some nodes of a cluster.
-    pub urls: Vec<String>,
-    pub cluster: bool,
-    /// Replicas of one deployment share it.
-    pub key_prefix: String,
-    /// The authority that `rediss://` trusts, in PEM, instead of the system's.
-    pub ca_pem: Option<Vec<u8>>,
-}
 
 pub struct Valkey {
     connection: Connection,
@@ -45,12 +30,6 @@ pub struct Valkey {
     saved: Mutex<Seen>,
     seen_path: PathBuf,
     reported_loss: AtomicI64,
-}
-
-#[derive(Clone)]
-enum Connection {
-    Single(ConnectionManager),
-    Cluster(ClusterConnection),
 }
 
 /// The store as this replica last saw it. A store that is behind this has lost something.
@@ -69,8 +48,9 @@ impl Valkey {
         let tag = hex::encode(&Sha256::digest(&settings.key_prefix)[..8]);
         let seen_path = state_dir.join(format!("valkey-{tag}.json"));
         let seen: Seen = statefile::read(&seen_path)?.unwrap_or_default();
-        let connection =
-            tokio::time::timeout(START_TIMEOUT, connect(settings)).await.or(Err(ReplayError::Timeout))??;
+        let connection = tokio::time::timeout(START_TIMEOUT, Connection::open(settings))
+            .await
+            .or(Err(ReplayError::Timeout))??;
         let store = Self {
             connection,
             script: Script::new(include_str!("spend.lua")),
@@ -94,12 +74,8 @@ impl Valkey {
             let keep = (claim.usable_until - now).max(0) + CLOCK_MARGIN_SECS;
             call.arg(claim.kind == Kind::Approval).arg(claim.made_at).arg(claim.usable_from).arg(keep);
         }
-        let answer = async {
-            match self.connection.clone() {
-                Connection::Single(mut server) => call.invoke_async(&mut server).await,
-                Connection::Cluster(mut cluster) => call.invoke_async(&mut cluster).await,
-            }
-        };
+        let mut connection = self.connection.clone();
+        let answer = call.invoke_async(&mut connection);
         let (verdict, id, count, lost): (i64, String, u64, i64) =
             tokio::time::timeout(TIMEOUT, answer).await.or(Err(ReplayError::Timeout))??;
         self.note(Seen { id, count }, lost, now);
@@ -142,27 +118,4 @@ impl Valkey {
 
 fn new_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()
-}
-
-async fn connect(settings: &ValkeySettings) -> Result<Connection, ReplayError> {
-    // An error only says that a provider is installed already.
-    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    let certificates =
-        settings.ca_pem.clone().map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) });
-    let mut urls = settings.urls.iter().map(|url| url.trim());
-    if settings.cluster {
-        let mut client =
-            ClusterClient::builder(urls).connection_timeout(TIMEOUT).response_timeout(TIMEOUT).retries(2);
-        if let Some(certificates) = certificates {
-            client = client.certs(certificates);
-        }
-        return Ok(Connection::Cluster(client.build()?.get_async_connection().await?));
-    }
-    let url = urls.next().unwrap_or_default();
-    let client = certificates.map_or_else(|| Client::open(url), |it| Client::build_with_tls(url, it))?;
-    let config = ConnectionManagerConfig::new()
-        .set_number_of_retries(1)
-        .set_connection_timeout(Some(TIMEOUT))
-        .set_response_timeout(Some(TIMEOUT));
-    Ok(Connection::Single(ConnectionManager::new_with_config(client, config).await?))
 }

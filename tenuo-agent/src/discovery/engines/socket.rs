@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 /// The absolute path of a Unix socket. An engine on another machine has nothing here to fence.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, schemars::JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Socket(String);
 

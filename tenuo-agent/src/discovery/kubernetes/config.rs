@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, schemars::JsonSchema)]
+#[schemars(rename = "Kubernetes")]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// Where OpenShell's labels are believed. An empty list turns Kubernetes off.
@@ -36,7 +37,7 @@ impl Config {
 }
 
 /// A namespace's name, or the start of several names and then `*`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, schemars::JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Namespace(String);
 

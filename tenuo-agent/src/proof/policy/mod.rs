@@ -22,7 +22,7 @@ pub use self::report::{Audit, Cause, Finding, Mistake, OtherPath, Warning};
 use self::route::Route;
 use super::Verdict;
 use crate::authority::policy::Destination;
-use crate::openshell::policy::{Policy, Unknown};
+use crate::openshell::policy::{Policy, Protocol, Unknown};
 
 /// What the audit is asked.
 #[derive(Clone, Debug)]
@@ -60,6 +60,10 @@ impl Protected {
         Self { host: host.trim().to_ascii_lowercase(), port, path }
     }
 
+    pub fn address(&self) -> (String, Option<u16>) {
+        (self.host.clone(), self.port)
+    }
+
     /// The first of an endpoint's ports on which this server is protected.
     fn port_among(&self, ports: &[u16]) -> Option<u16> {
         ports.iter().copied().find(|&port| self.port.is_none_or(|own| own == port))
@@ -77,6 +81,17 @@ impl fmt::Display for Protected {
         f.write_str(&self.host)?;
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
     }
+}
+
+/// The servers that a policy's own MCP endpoints name.
+pub fn mcp_servers(policy: &Policy) -> BTreeSet<Protected> {
+    let endpoints =
+        policy.endpoints().map(|(.., endpoint)| endpoint).filter(|it| it.protocol == Protocol::Mcp);
+    let named =
+        endpoints.filter_map(|it| Some((it.host.as_ref().filter(|host| !host.is_wildcard())?, it.ports())));
+    named
+        .flat_map(|(host, ports)| ports.iter().map(|&port| Protected::new(host.as_str(), Some(port), None)))
+        .collect()
 }
 
 /// Audits a sandbox's effective policy.

@@ -1,0 +1,177 @@
+//! The middleware as the agent's child: it opens what it needs as root, and then gives root up for good.
+
+use std::error::Error;
+use std::fs;
+use std::io::{self, BufRead, BufWriter, Write};
+use std::os::unix::fs::{DirBuilderExt, lchown};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use nix::unistd::{AccessFlags, access};
+use tokio_util::sync::CancellationToken;
+
+use super::Config;
+use super::child::{Health, Order, Report};
+use crate::authority::gate::{Gate, Gating};
+use crate::confine::{Access, Confinement, Grant, Profile, User};
+use crate::fence::Mode;
+use crate::middleware::{self, Server};
+use crate::proof::store::Store;
+use crate::proof::{Intake, Proof};
+use crate::statefile::folder_of;
+use crate::text::Trouble;
+use crate::{audit, keys};
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+/// What it takes to reach a Valkey by name, over TLS.
+const SYSTEM_FILES: [&str; 7] = [
+    "/etc/hosts",
+    "/etc/resolv.conf",
+    "/etc/nsswitch.conf",
+    "/etc/ssl/certs",
+    "/etc/pki/tls/certs",
+    "/etc/pki/ca-trust",
+    "/usr/share/ca-certificates",
+];
+
+/// Serves until the agent closes our stdin, as its death does too. The caller must have one thread.
+pub fn run(config: Config, state_dir: &Path) -> Result<(), Failure> {
+    let options = config.middleware.clone().ok_or("the configuration has no [middleware]")?;
+    let listener = middleware::bind(options.listen, "listen")?;
+    let mut settings = options.config(state_dir)?;
+    confine(&mut settings.authority, config.middleware_user()?)?;
+
+    let gate = Gate::new();
+    let intake = Intake::new(&gate, Arc::new(Store::beside(&settings.authority.receipt_log)), config.gate);
+    settings.authority.gating = if config.mode == Mode::Audit { Gating::Audit } else { Gating::On(gate) };
+    let stop = CancellationToken::new();
+    let stopper = stop.clone().drop_guard();
+    std::thread::spawn(move || {
+        obey(intake);
+        drop(stopper);
+    });
+    let (reports, outbox) = mpsc::sync_channel(4096);
+    let speaker = std::thread::spawn(move || speak(&outbox));
+
+    let served = tokio::runtime::Runtime::new()?.block_on(async move {
+        let mut server = Server::open(settings).await?;
+        let events = reports.clone();
+        server.observe(move |decision| drop(events.send(Report::Event(Box::new(audit::decided(decision))))));
+        let (authority, metrics) = (server.authority().clone(), server.metrics().clone());
+        let signer = keys::to_hex(authority.receipt_signer());
+        tracing::info!(
+            "the middleware listens on {}; receipts are signed by {signer}",
+            listener.local_addr()?
+        );
+        let report_until_stopped = async move {
+            while !stop.is_cancelled() {
+                let health = Health {
+                    is_running: true,
+                    problem: authority.readiness().err(),
+                    metrics: metrics.text(),
+                };
+                let _ = reports.try_send(Report::Health(health));
+                stop.run_until_cancelled(tokio::time::sleep(Duration::from_millis(500))).await;
+            }
+        };
+        Ok(server.serve(tokio::net::TcpListener::from_std(listener)?, None, report_until_stopped).await?)
+    });
+    let _ = speaker.join();
+    served
+}
+
+fn confine(settings: &mut crate::authority::Settings, user: User) -> Result<(), Failure> {
+    let owned = [settings.state_dir.clone(), folder_of(&settings.receipt_log).into()];
+    for dir in &owned {
+        give(dir, user, settings)
+            .map_err(|error| format!("cannot give {} to the middleware: {error}", dir.display()))?;
+    }
+    // A key that was placed elsewhere is read now, while we may.
+    if !settings.receipt_key.starts_with(&settings.state_dir) {
+        settings.opened_receipt_key = Some(keys::read_or_create_secret(&settings.receipt_key)?);
+    }
+    // From inside the policy's folder, those above it need not be open to the user.
+    let policy = settings.policy.path.clone();
+    std::env::set_current_dir(folder_of(&policy))?;
+    settings.policy.path = Path::new(".").join(policy.file_name().unwrap_or_default());
+
+    let mut grants = vec![Grant::new(".", Access::Read)];
+    grants.extend(owned.iter().map(|dir| Grant::new(dir, Access::Write)));
+    grants.extend(
+        SYSTEM_FILES
+            .iter()
+            .filter(|path| Path::new(path).exists())
+            .map(|path| Grant::new(path, Access::Read)),
+    );
+    Confinement { user, grants, profile: Profile::Service }.apply()?;
+
+    let reachable = [(&settings.policy.path, &policy), (&owned[0], &owned[0]), (&owned[1], &owned[1])];
+    match reachable.into_iter().find(|(path, _)| access(*path, AccessFlags::R_OK).is_err()) {
+        Some((_, shown)) => Err(format!(
+            "the middleware runs as uid {}, which cannot reach {}; let others read it and enter its folders, or move it",
+            user.uid,
+            shown.display()
+        )
+        .into()),
+        None => Ok(()),
+    }
+}
+
+/// Hands over a folder that holds nothing but the middleware's files, which `serve` may have made as root.
+fn give(dir: &Path, user: User, settings: &crate::authority::Settings) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o750).create(dir)?;
+    let stem = settings.receipt_log.file_stem().unwrap_or_default().as_encoded_bytes();
+    let is_ours = |entry: &fs::DirEntry| {
+        entry.file_name() == "proofs" || entry.file_name().as_encoded_bytes().starts_with(stem)
+    };
+    let is_default = dir.parent() == settings.state_dir.parent();
+    if !is_default && !fs::read_dir(dir)?.flatten().all(|entry| is_ours(&entry)) {
+        return Err(io::Error::other("it holds other files; give receipt_log a folder of its own"));
+    }
+    let mut left: Vec<PathBuf> = vec![dir.into()];
+    while let Some(path) = left.pop() {
+        // An earlier child could have left links, so none is followed.
+        lchown(&path, Some(user.uid), Some(user.gid))?;
+        if fs::symlink_metadata(&path)?.is_dir() {
+            left.extend(fs::read_dir(path)?.flatten().map(|entry| entry.path()));
+        }
+    }
+    Ok(())
+}
+
+fn obey(mut intake: Intake) {
+    let (mut trouble, mut unstored, mut in_force) =
+        (Trouble::new("storing proofs"), Vec::<Arc<Proof>>::new(), Vec::new());
+    for order in io::stdin().lock().lines().map_while(|line| serde_json::from_str::<Order>(&line.ok()?).ok())
+    {
+        let is_changed = order.in_force.is_some() || !unstored.is_empty();
+        in_force = order.in_force.unwrap_or(in_force);
+        if is_changed {
+            // What is withdrawn goes at once, before the disk is waited for.
+            intake.put_in_force(&in_force);
+            unstored.extend(order.new);
+            unstored.retain(|proof| {
+                in_force.contains(&proof.seal.claims_hash) && {
+                    trouble.report(intake.learn(proof).as_ref().copied().map_err(|error| error as _));
+                    trouble.is_failing()
+                }
+            });
+            intake.put_in_force(&in_force);
+        }
+        intake.renew();
+    }
+}
+
+fn speak(reports: &mpsc::Receiver<Report>) -> io::Result<()> {
+    let mut agent = BufWriter::new(io::stdout().lock());
+    while let Ok(first) = reports.recv() {
+        for report in std::iter::once(first).chain(reports.try_iter()) {
+            serde_json::to_writer(&mut agent, &report)?;
+            agent.write_all(b"\n")?;
+        }
+        agent.flush()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,214 @@
+//! The agent's loop. It alone changes fences and decides which proofs are in force.
+
+mod arrivals;
+mod watch;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use sd_notify::NotifyState;
+use tokio::sync::watch::{Receiver, Sender};
+
+use super::child::Health;
+use super::policies::{Audited, Policies};
+use super::sandbox::Sandbox;
+use super::status::{self, Status};
+use super::{Config, Ending, Error, findings, prover};
+use crate::audit::{Event, Finding, Writer};
+use crate::discovery::{Change, Runtime};
+use crate::fence::{Fences, Mode};
+use crate::proof::kernel::KernelPart;
+use crate::proof::relay::InForce;
+use crate::proof::{Host, NodeKey, Strictness};
+use crate::sandbox_id::SandboxId;
+use crate::text::{Printable, Trouble};
+
+/// How often each fence is read back. The gate's lease lasts three of these.
+const GLANCE: Duration = Duration::from_millis(300);
+const GLANCES_PER_ROUND: u64 = 3;
+
+/// Names a sandbox for as long as the keeper knows it.
+pub type Serial = u64;
+
+pub enum Message {
+    Discovered(Change),
+    LinksChanged(Serial),
+    Proved { serial: Serial, round: u64, began: Instant, part: Box<KernelPart> },
+    Audited(Serial, Box<Audited>),
+    MiddlewareChanged,
+    End(Result<Ending, Error>),
+}
+
+/// What the keeper works with.
+pub struct Services {
+    pub fences: Arc<Fences>,
+    pub events: Arc<Writer>,
+    pub host: Host,
+    pub node: Arc<NodeKey>,
+    pub state_dir: PathBuf,
+    pub prover: mpsc::Sender<prover::Job>,
+    pub policies: Policies,
+    pub inbox: mpsc::Sender<Message>,
+    pub in_force: Sender<InForce>,
+    pub status: Sender<Arc<Status>>,
+    pub health: Receiver<Health>,
+}
+
+pub struct Keeper {
+    services: Services,
+    mode: Mode,
+    /// `None` if no call depends on a proof.
+    gate: Option<Strictness>,
+    middleware: Option<std::net::SocketAddr>,
+    sandboxes: BTreeMap<Serial, Sandbox>,
+    next_serial: Serial,
+    /// Fences that could not be opened, by namespace, and when to try again.
+    dormant: HashMap<u64, Instant>,
+    runtimes: Vec<Runtime>,
+    is_ready: bool,
+    troubles: [Trouble; 2],
+}
+
+impl Keeper {
+    pub fn new(config: &Config, services: Services) -> Self {
+        let is_gating =
+            config.mode == Mode::Enforce && (config.middleware.is_some() || config.publish.is_some());
+        Self {
+            services,
+            mode: config.mode,
+            gate: is_gating.then_some(config.gate),
+            middleware: config.middleware.as_ref().map(|options| options.listen),
+            sandboxes: BTreeMap::new(),
+            next_serial: 0,
+            dormant: HashMap::new(),
+            runtimes: Vec::new(),
+            is_ready: false,
+            troubles: ["reading the fences", "writing the status"].map(Trouble::new),
+        }
+    }
+
+    pub fn run(mut self, messages: &mpsc::Receiver<Message>) -> Result<Ending, Error> {
+        self.adopt()?;
+        if self.dormant.is_empty() {
+            self.services.fences.forget_other_builds()?;
+        }
+        let (mut due, mut glances) = (Instant::now(), 0);
+        loop {
+            if Instant::now() >= due {
+                due = Instant::now() + GLANCE;
+                self.glance();
+                if glances % GLANCES_PER_ROUND == 0 {
+                    self.tidy();
+                }
+                glances += 1;
+                self.advance();
+                self.report();
+            }
+            let Ok(message) = messages.recv_timeout(due.saturating_duration_since(Instant::now())) else {
+                continue;
+            };
+            match message {
+                Message::End(ending) => return ending,
+                Message::Discovered(change) => self.discovered(change),
+                Message::LinksChanged(serial) => self.inspect(serial, true),
+                Message::Proved { serial, round, began, part } => self.update(serial, |sandbox| {
+                    sandbox.is_proving = false;
+                    if sandbox.round == round {
+                        sandbox.kernel = Some((*part, began));
+                    }
+                }),
+                Message::Audited(serial, audited) => {
+                    self.update(serial, |sandbox| sandbox.policy = Some(*audited))
+                }
+                Message::MiddlewareChanged => self.report(),
+            }
+            self.advance();
+        }
+    }
+
+    /// Changes what a sandbox's proof rests on, and signs it anew if that changes the claims.
+    fn update(&mut self, serial: Serial, change: impl FnOnce(&mut Sandbox)) {
+        let Some(sandbox) = self.sandboxes.get_mut(&serial) else { return };
+        change(sandbox);
+        let Some(old) = sandbox.restate(&self.services.host, &self.services.node) else { return };
+        let sandbox = &self.sandboxes[&serial];
+        let is_gated = self.gate.is_some() && sandbox.policy.as_ref().is_some_and(|policy| policy.is_trusted);
+        if let Some(proof) = sandbox.fresh_proof().filter(|_| self.mode == Mode::Enforce) {
+            let old = old.as_ref().map(|old| &old.claims);
+            findings::of_claims(old, &proof.claims, is_gated)
+                .for_each(|it| self.raise(Some(&sandbox.id), it));
+        }
+    }
+
+    /// Hands the prover what is due, and tells the gate of any change.
+    fn advance(&mut self) {
+        for (&serial, sandbox) in self.sandboxes.iter_mut().filter(|(_, sandbox)| sandbox.needs_proving()) {
+            let Some(Ok(fence)) = sandbox.guarded().map(|guarded| guarded.fence.try_clone()) else {
+                continue;
+            };
+            sandbox.is_proving =
+                self.services.prover.send(prover::Job { serial, round: sandbox.round, fence }).is_ok();
+        }
+        self.advance_gate();
+    }
+
+    fn advance_gate(&self) {
+        // A sandbox that the trust policy does not list yet has had no audit that could cover its calls.
+        let trusted =
+            self.sandboxes.values().filter(|it| it.policy.as_ref().is_some_and(|policy| policy.is_trusted));
+        let proofs: Vec<_> = trusted.filter_map(Sandbox::fresh_proof).cloned().collect();
+        self.services.in_force.send_if_modified(|known| {
+            let is_changed = !known.iter().map(Arc::as_ptr).eq(proofs.iter().map(Arc::as_ptr));
+            *known = Arc::new(proofs);
+            is_changed
+        });
+    }
+
+    /// Confirms the proofs in force, and publishes the status.
+    fn report(&mut self) {
+        self.services.in_force.send_modify(|_| ());
+        let row = |sandbox: &Sandbox| {
+            let counters =
+                sandbox.guarded().and_then(|it| self.services.fences.counters(&it.fence.record).ok());
+            let mut row = sandbox.row(counters.unwrap_or_default());
+            let admits =
+                |gate: Strictness| sandbox.fresh_proof().is_some_and(|proof| gate.admits(&proof.claims));
+            row.calls_allowed = self.gate.map(admits);
+            row
+        };
+        let health = self.services.health.borrow();
+        let middleware =
+            self.middleware.map(|listen| status::Middleware { listen, problem: health.problem.clone() });
+        let has_started = middleware.is_none() || health.is_running;
+        drop(health);
+        let status = Status {
+            agent: Some(status::Agent {
+                pid: std::process::id(),
+                mode: self.mode,
+                middleware,
+                runtimes: self.runtimes.clone(),
+            }),
+            sandboxes: self.sandboxes.values().map(row).collect(),
+        };
+        if **self.services.status.borrow() != status || self.troubles[1].is_failing() {
+            self.troubles[1]
+                .report(status.store(&self.services.state_dir).as_ref().copied().map_err(|it| it as _));
+            self.services.status.send_replace(Arc::new(status));
+        }
+        // Without systemd these do nothing.
+        let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+        if has_started && !std::mem::replace(&mut self.is_ready, true) {
+            let _ = sd_notify::notify(&[NotifyState::Ready]);
+            let how = if self.mode == Mode::Audit { "AUDIT ONLY, nothing is blocked" } else { "enforcing" };
+            tracing::info!("the agent is ready: {how}; {} fences were adopted", self.sandboxes.len());
+        }
+    }
+
+    fn raise(&self, sandbox: Option<&SandboxId>, finding: Finding) {
+        let about = sandbox.map_or("host".into(), SandboxId::to_string);
+        tracing::warn!("{about}: {}", Printable(&finding.title));
+        self.services.events.send(Event::finding(sandbox, finding));
+    }
+}

@@ -1,0 +1,97 @@
+//! Keeps the fences whole.
+
+use std::time::Instant;
+
+use super::{Keeper, Serial};
+use crate::agent::findings;
+use crate::agent::sandbox::State;
+use crate::fence::{Fault, Origin};
+use crate::text::error_chain;
+
+impl Keeper {
+    pub(super) fn glance(&mut self) {
+        match self.services.fences.restore_pins() {
+            Ok(names) if names.is_empty() => {}
+            Ok(names) => self.raise(None, findings::pins_restored(&names)),
+            Err(error) => self.troubles[0].report(Err(&error)),
+        }
+        for serial in self.serials() {
+            self.inspect(serial, false);
+        }
+    }
+
+    /// Reads a fence back and repairs it. `with_links` also looks for links that it does not know.
+    pub(super) fn inspect(&mut self, serial: Serial, with_links: bool) {
+        let Some(sandbox) = self.sandboxes.get_mut(&serial) else { return };
+        let (State::Fenced(guarded), fences) = (&mut sandbox.state, &self.services.fences) else { return };
+        // Only the full reading sees some faults go away.
+        let with_links = with_links || !guarded.faults.is_empty();
+        let reading = if with_links { fences.read(&guarded.fence) } else { fences.glance(&guarded.fence) };
+        let faults = match reading {
+            Ok(reading) => reading.faults,
+            // A fence that cannot be read is not known to be whole.
+            Err(error) => vec![Fault::Unreadable(error_chain(&error).0)],
+        };
+        if faults.is_empty() {
+            guarded.last_whole = Instant::now();
+        }
+        if faults.is_empty() && guarded.faults.is_empty() {
+            return;
+        }
+        let (id, is_news) = (sandbox.id.clone(), faults != guarded.faults);
+        if faults.contains(&Fault::Removed) {
+            if sandbox.key.is_none() || sandbox.origin == Origin::Command {
+                tracing::info!("{id}: its fence was removed");
+                self.sandboxes.remove(&serial);
+            } else {
+                let why = "its fence was taken down with `fence remove`; restart the agent to put it back";
+                self.set_state(serial, State::Unfenced(why.into(), None));
+            }
+            return;
+        }
+        if is_news {
+            // The gate closes before the repair, which may take a while.
+            sandbox.doubt();
+            self.advance_gate();
+        }
+        let Some(State::Fenced(guarded)) = self.sandboxes.get_mut(&serial).map(|sandbox| &mut sandbox.state)
+        else {
+            return;
+        };
+        // A sandbox that is ending loses its cgroup and links first, which is no tampering.
+        if guarded.fence.neighbours().is_empty() {
+            guarded.faults = faults;
+            return;
+        }
+        let (fences, recorded) = (&self.services.fences, guarded.fence.record.clone());
+        let repaired = fences.repair(&mut guarded.fence).and_then(|()| fences.read(&guarded.fence));
+        guarded.faults = repaired.map_or_else(|_| faults.clone(), |reading| reading.faults);
+        let (is_whole, gap) = (guarded.faults.is_empty(), guarded.last_whole.elapsed());
+        // `fence add` may have changed the rule, which the repair has now read.
+        let was_changed = faults == [Fault::WrongRule] && recorded.rule() != guarded.fence.record.rule();
+        if !faults.is_empty() && !was_changed && (is_news || is_whole) {
+            self.raise(Some(&id), findings::of_faults(&faults, is_whole, Some(gap)));
+        }
+        if is_news || is_whole {
+            self.update(serial, |sandbox| sandbox.doubt());
+        }
+    }
+
+    /// The slower chores: fences made by others, fencing that failed, and sandboxes that have ended.
+    pub(super) fn tidy(&mut self) {
+        let adopted = self.adopt();
+        self.troubles[0].report(adopted.as_ref().copied().map_err(|error| error as _));
+        for serial in self.serials() {
+            self.release_if_ended(serial);
+            if let Some(State::Unfenced(_, target)) = self.sandboxes.get_mut(&serial).map(|it| &mut it.state)
+                && let Some(target) = target.take()
+            {
+                self.fence(serial, target, None);
+            }
+        }
+    }
+
+    fn serials(&self) -> Vec<Serial> {
+        self.sandboxes.keys().copied().collect()
+    }
+}

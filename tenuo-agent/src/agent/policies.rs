@@ -1,0 +1,207 @@
+//! Follows each sandbox's OpenShell policy, and audits it against the trust policy.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Semaphore, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::config::{Config, OpenShell};
+use super::keeper::{Message, Serial};
+use super::sandbox::Sandbox;
+use crate::authority::policy::{self as trust, LivePolicy, signature_path};
+use crate::openshell::cli::Cli;
+use crate::openshell::policy::Policy;
+use crate::proof::policy::Protected;
+use crate::proof::{PolicyPart, Verdict};
+use crate::sandbox_id::SandboxId;
+use crate::text::error_chain;
+
+/// A change is noticed within this time plus one answer of the CLI.
+const POLL: Duration = Duration::from_secs(5);
+const CLI_TIMEOUT: Duration = Duration::from_secs(4);
+const CLIS_AT_ONCE: usize = 4;
+/// How long the addresses of an audit are believed.
+const RESOLVE_AGAIN: Duration = Duration::from_secs(60);
+
+/// A sandbox's policy part.
+#[derive(Clone, PartialEq)]
+pub struct Audited {
+    pub part: PolicyPart,
+    /// Whether calls of this sandbox can be allowed at all.
+    pub is_trusted: bool,
+}
+
+/// The trust policy, under the same rules as in the middleware, so that both have the same one in force.
+pub struct Trust(Arc<LivePolicy>);
+
+impl Trust {
+    pub fn open(config: &Config, state_dir: &Path) -> Result<Option<Self>, super::Error> {
+        let open = |source| LivePolicy::open(source, &state_dir.join("agent"), true);
+        Ok(config.trust()?.map(open).transpose()?.map(|policy| Self(Arc::new(policy))))
+    }
+
+    async fn follow(self, current: watch::Sender<Option<Arc<trust::Policy>>>) {
+        let paths = [self.0.source().path.clone(), signature_path(&self.0.source().path)];
+        let stamp =
+            |path: &PathBuf| std::fs::metadata(path).map(|it| (it.ino(), it.ctime(), it.ctime_nsec())).ok();
+        let mut seen = None;
+        loop {
+            let stamps = Some(paths.each_ref().map(stamp));
+            if seen != stamps {
+                let policy = self.0.clone();
+                // A failure is logged there, and the last good policy stays.
+                let is_loaded =
+                    spawn_blocking(move || policy.reload()).await.is_ok_and(|result| result.is_ok());
+                current.send_replace(Some(self.0.current()));
+                if is_loaded { seen = stamps } else { sleep(Duration::from_secs(1)).await }
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
+
+pub struct Policies(Arc<Shared>);
+
+struct Shared {
+    openshell: OpenShell,
+    /// Whether any call depends on a proof from this host.
+    is_needed: bool,
+    state_dir: PathBuf,
+    trust: watch::Sender<Option<Arc<trust::Policy>>>,
+    clis: Semaphore,
+    inbox: mpsc::Sender<Message>,
+}
+
+impl Policies {
+    pub fn start(
+        config: &Config,
+        trust: Option<Trust>,
+        state_dir: PathBuf,
+        inbox: mpsc::Sender<Message>,
+    ) -> Self {
+        let current = watch::Sender::new(trust.as_ref().map(|trust| trust.0.current()));
+        if let Some(trust) = trust {
+            tokio::spawn(trust.follow(current.clone()));
+        }
+        let is_needed = config.middleware.is_some() || config.publish.is_some();
+        let (openshell, clis) = (config.openshell.clone(), Semaphore::new(CLIS_AT_ONCE));
+        Self(Arc::new(Shared { openshell, is_needed, state_dir, trust: current, clis, inbox }))
+    }
+
+    /// Tells the keeper the sandbox's policy part, and each change of it, until the result is dropped.
+    pub fn follow(&self, serial: Serial, sandbox: &Sandbox) -> AbortOnDropHandle<()> {
+        let (shared, id, name) = (self.0.clone(), sandbox.id.clone(), sandbox.name.clone());
+        let mut follower = Follower { last: sandbox.policy.clone(), audited: None };
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            let mut trust = shared.trust.subscribe();
+            loop {
+                let policy = trust.borrow_and_update().clone();
+                let audited = follower.audit(&shared, policy.as_deref(), &id, name.as_deref()).await;
+                if follower.last.replace(audited.clone()).as_ref() != Some(&audited) {
+                    let _ = shared.inbox.send(Message::Audited(serial, Box::new(audited)));
+                }
+                let _ = timeout(POLL, trust.changed()).await;
+            }
+        }))
+    }
+}
+
+struct Follower {
+    last: Option<Audited>,
+    /// What the last audit was of, and when.
+    audited: Option<(Arc<Policy>, Option<BTreeSet<Protected>>, Instant)>,
+}
+
+impl Follower {
+    async fn audit(
+        &mut self,
+        shared: &Shared,
+        trust: Option<&trust::Policy>,
+        id: &SandboxId,
+        name: Option<&str>,
+    ) -> Audited {
+        let protected = match trust.map(|trust| protected(trust, id)) {
+            Some(Some(protected)) => Some(protected),
+            None if shared.is_needed => None,
+            unlisted => {
+                self.audited = None;
+                let why = match unlisted {
+                    Some(_) => {
+                        "the trust policy does not list this sandbox; add it with `tenuo-agent policy add`"
+                    }
+                    None => "no trust policy is configured, so no server is protected",
+                };
+                return Audited { part: PolicyPart::unknown(why), is_trusted: false };
+            }
+        };
+        let last = self.last.as_ref().filter(|last| last.is_trusted).map(|last| last.part.clone());
+        let fetch = async {
+            let _turn = shared.clis.acquire().await;
+            fetch(&shared.openshell, &shared.state_dir, id, name).await
+        };
+        let part = match (fetch.await, last) {
+            (Ok((_, policy)), Some(last)) if self.is_current(&policy, &protected) => last,
+            (Ok((source, policy)), _) => {
+                let (policy, registration) = (Arc::new(policy), shared.openshell.middleware_name.clone());
+                self.audited = Some((policy.clone(), protected.clone(), Instant::now()));
+                let audit =
+                    spawn_blocking(move || PolicyPart::of(source, &policy, protected, &registration, false));
+                audit.await.unwrap_or_else(|error| PolicyPart::unknown(error.to_string()))
+            }
+            // Losing sight of an open policy must not open the gate.
+            (Err(_), Some(last)) if last.verdict == Verdict::Open => last,
+            (Err(why), _) => {
+                self.audited = None;
+                PolicyPart::unknown(why)
+            }
+        };
+        Audited { part, is_trusted: true }
+    }
+
+    fn is_current(&self, policy: &Policy, protected: &Option<BTreeSet<Protected>>) -> bool {
+        self.audited.as_ref().is_some_and(|(was, were, at)| {
+            **was == *policy && were == protected && at.elapsed() < RESOLVE_AGAIN
+        })
+    }
+}
+
+/// The servers that a trust policy protects for a sandbox; `None` if it does not list the sandbox.
+pub fn protected(trust: &trust::Policy, id: &SandboxId) -> Option<BTreeSet<Protected>> {
+    Some(trust.sandbox(id)?.entry.destinations.iter().map(Protected::from).collect())
+}
+
+/// A sandbox's effective policy and where it came from, or why it cannot be had.
+pub async fn fetch(
+    openshell: &OpenShell,
+    state_dir: &Path,
+    id: &SandboxId,
+    name: Option<&str>,
+) -> Result<(String, Policy), String> {
+    let failed = |error: &(dyn std::error::Error + 'static)| {
+        format!("OpenShell's policy cannot be read: {}", error_chain(error).0)
+    };
+    let read = |path: &Path| Policy::read(path).map_err(|error| failed(&error));
+    if let Some(embedded) = crate::sandbox::find(state_dir, id).ok().flatten() {
+        return Ok((
+            format!("the policy in force, from {}", embedded.policy_file.display()),
+            read(&embedded.policy_in_force)?,
+        ));
+    }
+    if let Some(path) = &openshell.policy_file {
+        return Ok((format!("the file {}", path.display()), read(path)?));
+    }
+    let name =
+        name.ok_or("no OpenShell policy was given, and the sandbox has no name to ask OpenShell for one")?;
+    let cli = Cli {
+        program: openshell.command.clone().into(),
+        gateway_endpoint: openshell.gateway_endpoint.clone(),
+    };
+    let policy = timeout(CLI_TIMEOUT, cli.policy(name)).await.map_err(|error| failed(&error))?;
+    Ok((format!("the effective policy of {name}, from OpenShell"), policy.map_err(|error| failed(&error))?))
+}

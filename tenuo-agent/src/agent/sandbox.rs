@@ -1,0 +1,144 @@
+//! What the keeper knows about one sandbox.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio_util::task::AbortOnDropHandle;
+
+use super::policies::Audited;
+use super::status;
+use crate::discovery::{Key, Target};
+use crate::fence::{Counters, Fault, Fence, Origin};
+use crate::proof::kernel::KernelPart;
+use crate::proof::{Claims, Host, NodeKey, Proof, Verdict};
+use crate::sandbox_id::SandboxId;
+
+/// How often the kernel part is read in full. The fence itself is glanced at far more often.
+const RENEW: Duration = Duration::from_secs(10);
+/// Sooner, while a proof is not closed, so that calls resume soon after the fix.
+const RENEW_UNCLOSED: Duration = Duration::from_secs(2);
+/// A proof that was not renewed for this long is withdrawn.
+const MAX_AGE: Duration = Duration::from_secs(30);
+/// While a proof stays open for the same causes, new evidence makes a new proof only this often.
+const RESTATE: Duration = Duration::from_secs(600);
+
+pub struct Sandbox {
+    pub id: SandboxId,
+    pub origin: Origin,
+    pub name: Option<String>,
+    /// `None` for a fence that was found in the kernel, and that no runtime has reported.
+    pub key: Option<Key>,
+    pub state: State,
+    /// Rises whenever earlier readings stop counting.
+    pub round: u64,
+    /// The round's kernel part, and when its reading began.
+    pub kernel: Option<(KernelPart, Instant)>,
+    /// Whether the prover has the sandbox in hand.
+    pub is_proving: bool,
+    pub policy: Option<Audited>,
+    pub policy_task: Option<AbortOnDropHandle<()>>,
+    pub proof: Option<(Arc<Proof>, Instant)>,
+}
+
+pub enum State {
+    Fenced(Box<Guarded>),
+    /// It cannot be fenced yet, for this reason.
+    Waiting(String),
+    /// It runs with no fence, for this reason. With a target, fencing is tried again.
+    Unfenced(String, Option<Box<Target>>),
+}
+
+pub struct Guarded {
+    pub fence: Fence,
+    /// What is wrong and could not be repaired.
+    pub faults: Vec<Fault>,
+    pub last_whole: Instant,
+    /// From the runtime's event until the fence was up.
+    pub took: Option<Duration>,
+    pub _link_watch: Option<AbortOnDropHandle<()>>,
+}
+
+impl Sandbox {
+    pub fn new(id: SandboxId, origin: Origin) -> Self {
+        Self {
+            id,
+            origin,
+            name: None,
+            key: None,
+            state: State::Waiting(String::new()),
+            round: 0,
+            kernel: None,
+            is_proving: false,
+            policy: None,
+            policy_task: None,
+            proof: None,
+        }
+    }
+
+    pub fn guarded(&self) -> Option<&Guarded> {
+        if let State::Fenced(guarded) = &self.state { Some(guarded) } else { None }
+    }
+
+    pub fn netns(&self) -> Option<u64> {
+        self.guarded().map(|guarded| guarded.fence.record.netns)
+    }
+
+    /// Withdraws the proof until the kernel has been read again.
+    pub fn doubt(&mut self) {
+        self.round += 1;
+        self.kernel = match &self.state {
+            State::Unfenced(why, _) => Some((KernelPart::without_fence(Verdict::Open, why), Instant::now())),
+            State::Fenced(_) | State::Waiting(_) => None,
+        };
+    }
+
+    pub fn needs_proving(&self) -> bool {
+        let is_due = |(part, at): &(KernelPart, Instant)| {
+            at.elapsed() > if part.verdict == Verdict::Closed { RENEW } else { RENEW_UNCLOSED }
+        };
+        self.guarded().is_some() && !self.is_proving && self.kernel.as_ref().is_none_or(is_due)
+    }
+
+    /// Signs the claims if they have changed, and then gives the proof that the new one replaces.
+    pub fn restate(&mut self, host: &Host, node: &NodeKey) -> Option<Option<Arc<Proof>>> {
+        let ((kernel, _), policy) = self.kernel.as_ref().zip(self.policy.as_ref())?;
+        let claims = Claims::new(self.id.clone(), kernel.clone(), policy.part.clone(), host.clone());
+        let causes = |claims: &Claims| {
+            claims.kernel.paths.iter().map(|row| (row.path, row.verdict)).collect::<Vec<_>>()
+        };
+        let stands = |(old, at): &(Arc<Proof>, Instant)| {
+            // The evidence names processes, which a sandbox could change all day to fill the disk.
+            let is_same_trouble =
+                claims.kernel.verdict != Verdict::Closed && causes(&old.claims) == causes(&claims);
+            old.claims == claims
+                || (is_same_trouble && old.claims.policy == claims.policy && at.elapsed() < RESTATE)
+        };
+        if self.proof.as_ref().is_some_and(stands) {
+            return None;
+        }
+        Some(self.proof.replace((Arc::new(node.prove(claims)), Instant::now())).map(|(old, _)| old))
+    }
+
+    /// The proof, if what it rests on was confirmed lately.
+    pub fn fresh_proof(&self) -> Option<&Arc<Proof>> {
+        let (_, read_at) = self.kernel.as_ref()?;
+        let (proof, _) = self.proof.as_ref()?;
+        (self.guarded().is_none() || read_at.elapsed() < MAX_AGE).then_some(proof)
+    }
+
+    pub fn row(&self, counters: Counters) -> status::Row {
+        let (state, why) = match &self.state {
+            State::Fenced(_) => (status::State::Fenced, None),
+            State::Waiting(why) => (status::State::Waiting, Some(why.clone())),
+            State::Unfenced(..) => (status::State::Unfenced, None),
+        };
+        let record = self.guarded().map(|guarded| &guarded.fence.record);
+        let claims = self.fresh_proof().map(|proof| &proof.claims);
+        let mut row = status::Row::new(self.id.clone(), self.origin, state, record, claims, counters);
+        row.name = self.name.clone();
+        row.fenced_in_us =
+            self.guarded().and_then(|guarded| guarded.took).map(|took| took.as_micros() as u64);
+        row.problems.extend(why);
+        row
+    }
+}

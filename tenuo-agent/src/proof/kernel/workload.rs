@@ -1,0 +1,234 @@
+//! What the workload's processes hold, and where they run.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use procfs::process::{FDTarget, Process, Status};
+use serde::{Deserialize, Serialize};
+
+use super::{Path, Row, mounts};
+use crate::fence::{Fence, Topology, locate};
+use crate::proof::Verdict;
+use crate::sys::socket;
+use crate::text::Printable;
+
+/// Capabilities with which a process can enter another namespace, make a link into one, or take over
+/// a process or the kernel.
+const ESCAPES: [(u32, &str); 7] = [
+    (2, "DAC_READ_SEARCH"),
+    (12, "NET_ADMIN"),
+    (16, "SYS_MODULE"),
+    (17, "SYS_RAWIO"),
+    (19, "SYS_PTRACE"),
+    (21, "SYS_ADMIN"),
+    (39, "BPF"),
+];
+/// On a bridge, a packet socket could address the supervisor's flow to another pod's link.
+const NET_RAW: (u32, &str) = (13, "NET_RAW");
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Confinement {
+    /// As in `/proc/PID/status`: 0 none, 1 strict, 2 filter.
+    pub seccomp_mode: u32,
+    /// The permitted capabilities, in hex.
+    pub capabilities: String,
+    pub no_new_privs: bool,
+}
+
+impl fmt::Display for Confinement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { seccomp_mode, capabilities, no_new_privs } = self;
+        write!(
+            f,
+            "seccomp mode {seccomp_mode}, capabilities {}, no_new_privs {no_new_privs}",
+            Printable(capabilities)
+        )
+    }
+}
+
+/// What is the same for all sandboxes, read at most once a second.
+#[derive(Default)]
+pub struct HostView {
+    read_at: Option<Instant>,
+    /// Processes by the inode of their network namespace.
+    processes: HashMap<u64, Vec<u32>>,
+    sockets: mounts::HostSockets,
+}
+
+impl HostView {
+    fn refresh(&mut self) {
+        if self.read_at.is_some_and(|at| at.elapsed() < Duration::from_secs(1)) {
+            return;
+        }
+        *self = Self {
+            read_at: Some(Instant::now()),
+            processes: HashMap::new(),
+            sockets: mounts::HostSockets::read(),
+        };
+        for pid in locate::pids().into_iter().filter(|&pid| pid != std::process::id()) {
+            if let Some(inode) = namespace(pid, "net") {
+                self.processes.entry(inode).or_default().push(pid);
+            }
+        }
+    }
+}
+
+pub fn rows(fence: &Fence, host: &mut HostView) -> (Vec<Row>, Option<Confinement>) {
+    host.refresh();
+    let in_cgroup = fence.neighbours();
+    let (mut inside, outside): (Vec<_>, Vec<_>) =
+        in_cgroup.iter().partition(|&&pid| locate::is_in(pid, &fence.netns));
+    let strays = host.processes.get(&fence.netns.inode()).into_iter().flatten();
+    let strays: Vec<_> =
+        strays.filter(|&&pid| !in_cgroup.contains(&pid) && locate::is_in(pid, &fence.netns)).collect();
+    let unhooked: Vec<_> =
+        strays.iter().map(|&&pid| format!("{} is outside the hooked cgroup", name(pid))).collect();
+    inside.extend(strays);
+    inside.sort_unstable();
+
+    let statuses: Vec<_> =
+        inside.iter().filter_map(|&pid| Some((pid, process(pid)?.status().ok()?))).collect();
+    let fix = "end that process, or start it through the sandbox's supervisor";
+    let rows = vec![
+        Row::unless(
+            Path::SocketHooks,
+            &unhooked,
+            fix,
+            "all six hooks run for every process in the namespace",
+        ),
+        foreign_sockets(fence, &inside),
+        capabilities(fence, &statuses),
+        mounts::row(&inside, &host.sockets),
+        outside_processes(fence, &inside, &outside),
+    ];
+    let statuses = || statuses.iter().map(|(_, status)| status);
+    let confinement =
+        statuses().map(|status| status.seccomp.unwrap_or(0)).min().map(|seccomp_mode| Confinement {
+            seccomp_mode,
+            capabilities: format!("{:x}", statuses().fold(0, |all, status| all | status.capprm)),
+            no_new_privs: statuses().all(|status| status.nonewprivs == Some(1)),
+        });
+    (rows, confinement)
+}
+
+fn foreign_sockets(fence: &Fence, inside: &[u32]) -> Row {
+    let (mut seen, mut found) = (BTreeSet::new(), Vec::new());
+    for &pid in inside {
+        let mut look = || -> io::Result<()> {
+            let Some(process) = process(pid) else { return Ok(()) };
+            let fds = match process.fd() {
+                Err(procfs::ProcError::NotFound(_)) => return Ok(()),
+                fds => fds.map_err(io::Error::other)?,
+            };
+            for fd in
+                fds.flatten().filter(|fd| matches!(fd.target, FDTarget::Socket(inode) if seen.insert(inode)))
+            {
+                let kind = match socket::of_process(pid, fd.fd)? {
+                    Some((libc::AF_VSOCK, _)) => "a vsock",
+                    Some((libc::AF_UNIX | libc::AF_NETLINK | libc::AF_ALG, _)) | None => continue,
+                    Some((_, netns)) if netns == fence.record.netns => continue,
+                    Some(_) => "a socket of another network namespace",
+                };
+                found.push(format!("{} holds {kind} (descriptor {})", name(pid), fd.fd));
+            }
+            Ok(())
+        };
+        if let Err(error) = look() {
+            return Row::unread(Path::ForeignSockets, &error);
+        }
+    }
+    let fix = "start the workload without that descriptor";
+    Row::unless(
+        Path::ForeignSockets,
+        &found,
+        fix,
+        "no process holds a vsock, or a socket of another namespace",
+    )
+}
+
+fn capabilities(fence: &Fence, statuses: &[(u32, Status)]) -> Row {
+    let is_pod = matches!(fence.record.topology, Topology::Pod { .. });
+    let names = |set: u64| {
+        let held =
+            ESCAPES.into_iter().chain(is_pod.then_some(NET_RAW)).filter(|(bit, _)| set >> bit & 1 == 1);
+        Some(held.map(|(_, name)| name).collect::<Vec<_>>().join(", ")).filter(|names| !names.is_empty())
+    };
+    // In a user namespace that the workload made for itself, capabilities reach nothing outside.
+    let outer = [std::process::id(), fence.record.pid].map(|pid| namespace(pid, "user"));
+    let counted = || {
+        statuses.iter().filter(|(pid, _)| namespace(*pid, "user").is_some_and(|it| outer.contains(&Some(it))))
+    };
+    let held: Vec<_> = counted()
+        .filter_map(|(pid, status)| Some(format!("{} has {}", name(*pid), names(status.capprm)?)))
+        .collect();
+    let attainable =
+        counted().filter(|(_, status)| status.nonewprivs != Some(1)).find_map(|(pid, status)| {
+            Some(format!("{} could gain {} by running a setuid program", name(*pid), names(status.capbnd?)?))
+        });
+    match attainable {
+        Some(evidence) if held.is_empty() => {
+            Row::not(Verdict::Unknown, Path::Capabilities, evidence, "start the workload with no_new_privs")
+        }
+        _ => Row::unless(
+            Path::Capabilities,
+            &held,
+            "run the workload without capabilities",
+            "no process has or can gain a capability to leave the namespace",
+        ),
+    }
+}
+
+/// Only a `veth` sandbox has its supervisor in its container, as the first process of their PID
+/// namespace. Its helpers stay in its session; `docker exec` starts a new one, and none can join another.
+fn outside_processes(fence: &Fence, inside: &[u32], outside: &[u32]) -> Row {
+    let session = |pid| Some(process(pid)?.stat().ok()?.session);
+    let is_first = |&pid: &u32| {
+        let ids = process(pid).and_then(|process| process.status().ok()?.nspid).unwrap_or_default();
+        ids.len() > 1 && ids.last() == Some(&1)
+    };
+    let is_veth = matches!(fence.record.topology, Topology::Veth { .. });
+    let supervisor = outside.iter().copied().filter(|_| is_veth).find(is_first);
+    // A process that is ending has no namespaces left.
+    let others = outside.iter().filter(|&&pid| namespace(pid, "net").is_some());
+    let others =
+        others.filter(|&&pid| supervisor.is_none_or(|supervisor| session(pid) != session(supervisor)));
+    let found: Vec<_> =
+        others.map(|&pid| format!("{} runs outside the fenced namespace", name(pid))).collect();
+
+    let own_pids = namespace(std::process::id(), "pid");
+    if !found.is_empty()
+        && supervisor.is_none()
+        && inside.iter().all(|&pid| namespace(pid, "pid") == own_pids)
+    {
+        let evidence = "the workload shares its cgroup and PID namespace with processes of the host";
+        return Row::not(
+            Verdict::Unknown,
+            Path::OutsideProcesses,
+            evidence,
+            "give the workload a cgroup of its own",
+        );
+    }
+    let fix = "end that process, and use `openshell sandbox exec` in place of `docker exec`";
+    let evidence = match supervisor {
+        Some(_) => "only the supervisor and its helpers run outside the fenced namespace",
+        None => "every process of the sandbox runs in the fenced namespace",
+    };
+    Row::unless(Path::OutsideProcesses, &found, fix, evidence)
+}
+
+pub fn namespace(pid: u32, kind: &str) -> Option<u64> {
+    Some(fs::metadata(format!("/proc/{pid}/ns/{kind}")).ok()?.ino())
+}
+
+pub fn process(pid: u32) -> Option<Process> {
+    Process::new(pid.cast_signed()).ok()
+}
+
+fn name(pid: u32) -> String {
+    let comm = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+    format!("process {pid} ({})", String::from_utf8_lossy(comm.trim_ascii_end()))
+}

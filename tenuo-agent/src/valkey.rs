@@ -1,0 +1,119 @@
+//! The connection to Valkey or Redis, which carries replay state and proofs.
+
+use std::path::Path;
+use std::time::Duration;
+
+use redis::aio::{ConnectionLike, ConnectionManager, ConnectionManagerConfig};
+use redis::cluster::ClusterClient;
+use redis::cluster_async::ClusterConnection;
+use redis::{Client, Cmd, Pipeline, RedisFuture, RedisResult, TlsCertificates, Value};
+use url::Url;
+
+use crate::userfile::{self, FileError};
+
+/// How long the store gets to answer.
+pub const TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Has no `Debug`, since the URLs hold passwords.
+#[derive(Clone)]
+pub struct ValkeySettings {
+    /// One server, or with `cluster` some nodes of a cluster.
+    urls: Vec<Url>,
+    cluster: bool,
+    /// Replicas of one deployment share it.
+    pub key_prefix: String,
+    /// The authority that `rediss://` trusts, in PEM, instead of the system's.
+    ca_pem: Option<Vec<u8>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidStore {
+    /// It does not repeat the URL, which holds a password.
+    #[error("the replay store's URL is not valid: {0}")]
+    Url(#[from] url::ParseError),
+    #[error(transparent)]
+    Ca(#[from] FileError),
+}
+
+impl ValkeySettings {
+    /// `None` if no server is named.
+    pub fn new(
+        url: Option<String>,
+        cluster: Vec<String>,
+        ca: Option<&Path>,
+        key_prefix: &str,
+    ) -> Result<Option<Self>, InvalidStore> {
+        let settings = Self {
+            urls: url.iter().chain(&cluster).map(|url| Url::parse(url.trim())).collect::<Result<_, _>>()?,
+            cluster: !cluster.is_empty(),
+            key_prefix: key_prefix.into(),
+            ca_pem: ca.map(|path| userfile::read_text(path, 1 << 20)).transpose()?.map(Vec::from),
+        };
+        Ok(Some(settings).filter(|settings| !settings.urls.is_empty()))
+    }
+
+    /// Whether every server is reached over TLS and with a password.
+    pub fn is_protected(&self) -> bool {
+        self.urls.iter().all(|url| matches!(url.scheme(), "rediss" | "valkeys") && url.password().is_some())
+    }
+}
+
+/// It connects again by itself after a failure.
+#[derive(Clone)]
+pub enum Connection {
+    Single(ConnectionManager),
+    Cluster(ClusterConnection),
+}
+
+impl Connection {
+    pub async fn open(settings: &ValkeySettings) -> RedisResult<Self> {
+        // An error only says that a provider is installed already.
+        let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+        let certificates =
+            settings.ca_pem.clone().map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) });
+        let mut urls = settings.urls.iter().map(Url::as_str);
+        if settings.cluster {
+            let mut client =
+                ClusterClient::builder(urls).connection_timeout(TIMEOUT).response_timeout(TIMEOUT).retries(2);
+            if let Some(certificates) = certificates {
+                client = client.certs(certificates);
+            }
+            return Ok(Self::Cluster(client.build()?.get_async_connection().await?));
+        }
+        let url = urls.next().unwrap_or_default();
+        let client = certificates.map_or_else(|| Client::open(url), |it| Client::build_with_tls(url, it))?;
+        let config = ConnectionManagerConfig::new()
+            .set_number_of_retries(1)
+            .set_connection_timeout(Some(TIMEOUT))
+            .set_response_timeout(Some(TIMEOUT));
+        Ok(Self::Single(ConnectionManager::new_with_config(client, config).await?))
+    }
+}
+
+impl ConnectionLike for Connection {
+    fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
+        match self {
+            Self::Single(server) => server.req_packed_command(command),
+            Self::Cluster(cluster) => cluster.req_packed_command(command),
+        }
+    }
+
+    fn req_packed_commands<'a>(
+        &'a mut self,
+        commands: &'a Pipeline,
+        skip: usize,
+        count: usize,
+    ) -> RedisFuture<'a, Vec<Value>> {
+        match self {
+            Self::Single(server) => server.req_packed_commands(commands, skip, count),
+            Self::Cluster(cluster) => cluster.req_packed_commands(commands, skip, count),
+        }
+    }
+
+    fn get_db(&self) -> i64 {
+        match self {
+            Self::Single(server) => server.get_db(),
+            Self::Cluster(cluster) => cluster.get_db(),
+        }
+    }
+}
