@@ -5,6 +5,7 @@
 mod audit;
 mod cli;
 mod demo;
+mod dist;
 mod fence;
 mod holder;
 mod kernel;

@@ -2,6 +2,7 @@
 
 mod debian;
 mod demo;
+mod dist;
 mod ebpf;
 mod guest;
 mod host;
@@ -20,6 +21,8 @@ enum Task {
     BuildEbpf(ebpf::Args),
     /// Build the agent and run its demo
     Demo(demo::Args),
+    /// Build the static binary, the .deb, the .rpm and the container image
+    Dist,
     /// Build and run the tests
     Test(test::Args),
 }
@@ -31,6 +34,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::BuildEbpf(args) => ebpf::run(&sh, args),
         Task::Demo(args) => demo::run(&sh, args),
+        Task::Dist => dist::run(&sh),
         Task::Test(args) => test::run(&sh, args),
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use xshell::Shell;
 
-use crate::{guest, host, tools};
+use crate::{dist, guest, host, tools};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,6 +24,11 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
         return guest::test(sh, kernel, &built, &args.arguments);
     }
     tools::install(sh, args.full)?;
+    // Packaging takes a while, so it is left out where names select only other tests.
+    let mut names = args.arguments.iter().filter(|word| !word.starts_with('-')).peekable();
+    if args.full && (names.peek().is_none() || names.any(|name| name.contains("dist"))) {
+        dist::package(sh, &built.agent, &sh.current_dir().join("target/dist-test"))?;
+    }
     let mut failed = Vec::new();
     for program in &built.tests {
         let name = program.file_name().unwrap_or_default().to_string_lossy();

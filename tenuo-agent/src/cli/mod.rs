@@ -13,6 +13,7 @@ mod grant;
 mod holder;
 mod input;
 mod keygen;
+mod manual;
 mod output;
 mod policy;
 mod policy_audit;
@@ -98,6 +99,10 @@ enum Command {
     Holder(Box<holder::Args>),
     /// Check that this host can run OpenShell's sandboxes and the fence
     Preflight(preflight::Args),
+    /// Print the completions for a shell
+    Completions(manual::Completions),
+    /// Write the man pages
+    ManPages(manual::ManPages),
     /// Run a command in an embedded sandbox, under an OpenShell policy
     Exec(Box<exec::Args>),
 }
@@ -139,6 +144,8 @@ fn dispatch(command: Command) -> Outcome {
         Command::Call(args) => call::run(*args),
         Command::Holder(args) => holder::run(*args),
         Command::Preflight(args) => preflight::run(args),
+        Command::Completions(args) => manual::completions(args),
+        Command::ManPages(args) => manual::man_pages(args),
         Command::Exec(args) => exec::run(*args),
         Command::Demo(args) => demo::run(args),
     }
