@@ -87,7 +87,7 @@ fn likeness(event: &Event) -> String {
 
 fn forget_request(event: &mut Event) {
     if let Some(facts) = &mut event.unmapped {
-        facts.remove("request_id");
+        facts.retain(|key, _| !matches!(key.as_str(), "request_id" | "receipt"));
     }
     if let Some(request) = &mut event.http_request {
         request.uid = None;

@@ -144,7 +144,11 @@ fn the_writer_merges_a_flood_into_exact_counts() {
     let log = Log::open(dir.path());
     let writer = Writer::start(log.clone()).unwrap();
     for index in 0..10_000u16 {
-        writer.send(attempt("loud", index % 3).with("request_id", &index.to_string()));
+        writer.send(
+            attempt("loud", index % 3)
+                .with("request_id", &index.to_string())
+                .with("receipt", &index.to_string()),
+        );
     }
     writer.send(attempt("quiet", 9).with("request_id", "one"));
     drop(writer);
@@ -152,6 +156,7 @@ fn the_writer_merges_a_flood_into_exact_counts() {
         read_all(&log).into_iter().partition(|event| event.sandbox() == Some("quiet"));
     assert_eq!(quiet[0].fact("request_id"), Some("one"));
     assert_eq!(loud.iter().map(Event::occurrences).sum::<u64>(), 10_000);
+    assert!(loud.iter().all(|event| event.dst_endpoint.is_some()));
     assert!(loud.len() < 5000, "{} lines", loud.len());
     assert!(loud.iter().all(|event| (event.occurrences() > 1) == event.fact("request_id").is_none()));
 }

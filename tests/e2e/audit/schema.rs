@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use tenuo_agent::audit::{Activity, Event, Outcome, Severity, Writer};
+use tenuo_agent::audit::{self, Activity, Event, Outcome, Severity, Writer};
+use tenuo_agent::authority::{self, Decision, Denial};
 use tenuo_ebpf::frame::{self as build, SYN};
 use tenuo_tests::{Lab, Run, Workload};
 
@@ -66,6 +67,25 @@ fn requests_and_findings_alone_merged_and_without_details() {
     }
     for severity in [Severity::Informational, Severity::Low, Severity::Medium, Severity::High] {
         kinds.extend([None, Some("box")].map(|sandbox| finding(sandbox, severity, "Look")));
+    }
+    for outcome in [authority::Outcome::Allowed, authority::Outcome::Denied(Denial::invalid("why"))] {
+        kinds.push(audit::decided(&Decision {
+            time: 1,
+            sandbox: Some(id.clone()),
+            host: "mcp.example".into(),
+            port: 443,
+            path: "/mcp".into(),
+            http_method: "POST".into(),
+            method: Some("tools/call".into()),
+            tool: Some("read".into()),
+            warrant_id: Some("tnu_wrt_1".into()),
+            request_id: "1".into(),
+            rpc_id: None,
+            outcome,
+            passage: authority::gate::Passage::Proven([1; 32]),
+            receipt: Some([2; 32]),
+            elapsed: Default::default(),
+        }));
     }
     log(&lab).append_all(&kinds).unwrap();
     assert_eq!(check_schema(&lab), kinds.len());
