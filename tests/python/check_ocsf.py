@@ -22,7 +22,9 @@ def main():
     lines = Path(sys.argv[1]).read_text().split("\n")[:-1]
     for line in lines:
         event = json.loads(line)
-        errors = validator(event["class_uid"], tuple(event["metadata"]["profiles"])).iter_errors(event)
+        errors = validator(
+            event["class_uid"], tuple(event["metadata"]["profiles"])
+        ).iter_errors(event)
         for error in errors:
             sys.exit(f"{error.json_path}: {error.message}\n{line}")
     print(len(lines))

@@ -150,7 +150,8 @@ class Valkey(Case):
         self.assertEqual(replica.verdict(body), "allow")
         eventually(
             lambda: (
-                '"count":1' in next((self.dir / "a/middleware").glob("valkey-*.json")).read_text()
+                '"count":1'
+                in next((self.dir / "a/middleware").glob("valkey-*.json")).read_text()
             )
         )
         replica.stop(signal.SIGKILL)
