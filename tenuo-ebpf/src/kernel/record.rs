@@ -62,6 +62,7 @@ fn by_socket(rule: &Rule, flow: &Flow, socket: u64) {
 
 /// Counts one denial, or housekeeping if `flow` has no reason. Gives a new entry's names to fill in.
 #[inline(never)]
+#[expect(clippy::needless_borrows_for_generic_args, reason = "each copy of the key would take scarce stack")]
 fn count(rule: &Rule, flow: &Flow, actor: &Actor) -> Option<&'static mut Names> {
     // SAFETY: entries stay allocated while the program runs. Other CPUs share them: totals change
     // atomically, and a race on the other fields only moves a quota or a time by a little.
