@@ -2,6 +2,7 @@
 //!
 //! Run them with `cargo xtask test`, which gets their tools and the privileges that they need.
 
+mod agent;
 mod audit;
 mod cli;
 mod demo;
@@ -12,3 +13,4 @@ mod kernel;
 mod kubernetes;
 mod middleware;
 mod preflight;
+mod proof;

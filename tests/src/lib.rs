@@ -1,5 +1,8 @@
 //! What the end-to-end tests share.
 
+mod agent;
+mod caller;
+pub mod intruder;
 mod lab;
 mod process;
 pub mod tools;
@@ -8,6 +11,8 @@ mod workload;
 
 use std::time::{Duration, Instant};
 
+pub use agent::Agent;
+pub use caller::Caller;
 pub use lab::Lab;
 pub use process::{Background, Ran, Run};
 pub use wire::Wire;

@@ -101,6 +101,18 @@ impl Workload {
         Self::probe_in(&self.netns, &self.cgroup)
     }
 
+    /// Replaces the probe with one that is confined as a container's workload is.
+    pub fn confined(mut self) -> Self {
+        let start = || {
+            nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWPID).unwrap();
+            Probe::start(&mut Command::new(tools::probe()))
+        };
+        self.probe = self.netns.run(start).unwrap();
+        self.cgroup.add(self.pid()).unwrap();
+        self.probe.does("confine");
+        self
+    }
+
     /// `fence add`, with more flags.
     #[track_caller]
     pub fn fence(&self, lab: &Lab, id: &str, flags: &str) {

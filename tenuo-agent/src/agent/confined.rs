@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::fs;
 use std::io::{self, BufRead, BufWriter, Write};
-use std::os::unix::fs::{DirBuilderExt, lchown};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -39,6 +39,13 @@ const SYSTEM_FILES: [&str; 7] = [
 /// Serves until the agent closes our stdin, as its death does too. The caller must have one thread.
 pub fn run(config: Config, state_dir: &Path) -> Result<(), Failure> {
     let options = config.middleware.clone().ok_or("the configuration has no [middleware]")?;
+    // The child of an agent that was killed may still be finishing its calls, with the port and the logs.
+    let turn = fs::OpenOptions::new()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(state_dir.join("middleware.lock"))?;
+    turn.lock()?;
     let listener = middleware::bind(options.listen, "listen")?;
     let mut settings = options.config(state_dir)?;
     confine(&mut settings.authority, config.middleware_user()?)?;

@@ -6,6 +6,7 @@ mod lifecycle;
 mod topologies;
 
 use serde_json::Value;
+pub use tenuo_tests::intruder::pins;
 use tenuo_tests::{Lab, Run};
 
 pub fn events(lab: &Lab) -> Vec<Value> {
@@ -30,13 +31,6 @@ pub fn frame(link: &str, bytes: &[u8]) -> String {
 /// A probe command for a frame that no fence lets through, and that only the link program can stop.
 pub fn stray_frame(link: &str) -> String {
     frame(link, &tenuo_ebpf::frame::ethernet(tenuo_tests::Wire::OTHER, &[0; 46]))
-}
-
-pub fn pins(lab: &Lab, kind: &str) -> Vec<std::path::PathBuf> {
-    let dirs = std::fs::read_dir(lab.pin_dir().join("v1").join(kind)).into_iter().flatten();
-    dirs.flat_map(|dir| std::fs::read_dir(dir.unwrap().path()).unwrap())
-        .map(|pin| pin.unwrap().path())
-        .collect()
 }
 
 /// How many entries all of the pinned hash maps that hold sandboxes' state have together.

@@ -105,6 +105,12 @@ fn run(words: &[&str], kept: &mut Vec<Socket>) -> io::Result<()> {
         }
         ["talking"] if BROKEN.load(Ordering::Relaxed) => Err(io::ErrorKind::BrokenPipe.into()),
         ["talking"] => Ok(()),
+        // Becomes an ordinary user, with no capabilities and no way to get any.
+        ["confine"] => tenuo_agent::confine::User { uid: 1500, gid: 1500 }.assume(),
+        ["enter", pid] => tenuo_agent::sys::netns::NetNs::of_process(pid.parse().unwrap())?.enter(),
+        ["unix", path] => std::os::unix::net::UnixStream::connect(path)?.write_all(PAYLOAD),
+        ["write-stderr"] => io::stderr().write_all(PAYLOAD),
+        ["keep-vsock"] => Socket::new(Domain::VSOCK, Type::STREAM, None).map(|socket| kept.push(socket)),
         ["stay"] => loop {
             std::thread::park();
         },

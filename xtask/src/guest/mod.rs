@@ -9,7 +9,7 @@ use crate::debian;
 use crate::host::{self, Built};
 
 /// The end-to-end tests that need nothing but the kernel, `ip` and `tc`.
-const TESTS: [&str; 3] = ["fence::", "kernel::", "preflight::"];
+const TESTS: [&str; 5] = ["agent::holding", "proof::paths", "fence::", "kernel::", "preflight::"];
 /// These need a host that is ready, which one with Landlock ABI 2 is not.
 const NEED_A_READY_HOST: [&str; 6] = [
     "preflight::this_host_is_ready",

@@ -1,0 +1,160 @@
+//! No call is allowed without a fresh proof.
+
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tenuo_tests::{Agent, Caller, Lab, Run, Workload, eventually, intruder};
+
+use super::{CLOSED_POLICY, open_policy};
+
+const UNPROVEN: &str = "tenuo_path_unproven";
+const MIDDLEWARE: &str = "[middleware]\ninsecure_dev = true\npolicy = 'trust.json'";
+const FROM_FILE: &str = "[openshell]\npolicy_file = 'openshell.yaml'";
+
+fn fenced(lab: &Lab) -> (Workload, Caller<'_>) {
+    let sandbox = Workload::with_veth().confined();
+    sandbox.fence(lab, "box", "");
+    lab.write("openshell.yaml", CLOSED_POLICY);
+    (sandbox, Caller::new(lab, &["box", "unfenced"]))
+}
+
+#[test]
+fn calls_follow_the_fence_and_receipts_name_the_proof() {
+    let lab = Lab::new();
+    let (sandbox, caller) = fenced(&lab);
+    let agent = Agent::start(&lab, &format!("{FROM_FILE}\n{MIDDLEWARE}"));
+    caller.await_answer("box", "allow");
+    assert_eq!(caller.call("unfenced"), UNPROVEN);
+
+    lab.agent("fence remove box").run().ok();
+    caller.await_answer("box", UNPROVEN);
+    sandbox.fence(&lab, "box", "");
+    caller.await_answer("box", "allow");
+
+    let xdp = intruder::xdp_on(&lab, "host0");
+    caller.await_answer("box", UNPROVEN);
+    let row = agent.await_row("box", "kernel", "open");
+    assert!(row["problems"][0].as_str().unwrap().contains("XDP") && row["calls_allowed"] == false, "{row}");
+    drop(xdp);
+    caller.await_answer("box", "allow");
+
+    let report = lab.agent("receipts verify --format json --node-key state/node.pub").run().ok().json();
+    assert!(report["proven"].as_u64() >= Some(3) && report["proven"] == report["allowed"], "{report}");
+    let ran = lab.agent("receipts verify --node-key issuer.pub").run().expect_status(1);
+    assert!(ran.stdout.contains("not a key that you gave"), "{ran}");
+    let proofs = std::fs::read_dir(lab.path("state/receipts/proofs")).unwrap().map(|it| it.unwrap().path());
+    for proof in proofs {
+        let verified = lab.agent("verify --key state/node.pub --format json").arg(&proof).run().json();
+        assert_eq!(verified["valid"], true);
+        std::fs::remove_file(proof).unwrap();
+    }
+    assert!(lab.agent("receipts verify").run().expect_status(1).stdout.contains("its proof is missing"));
+    let events = lab.agent("events --sandbox box").run().ok().stdout;
+    assert!(
+        events.contains("ALLOWED POST") && events.contains(&format!("[reason:{UNPROVEN}] [tool:read_logs]")),
+        "{events}"
+    );
+}
+
+#[test]
+fn calls_follow_openshells_policy() {
+    let lab = Lab::new();
+    let (_sandbox, caller) = fenced(&lab);
+    lab.write("openshell.yaml", open_policy());
+    let agent = Agent::start(&lab, &format!("{FROM_FILE}\n{MIDDLEWARE}"));
+    agent.await_finding("policy_open", "10.77.0.10");
+    assert_eq!(caller.call("box"), UNPROVEN);
+
+    // An open policy that can no longer be read stays open. A change of the trust policy has it read now.
+    std::fs::remove_file(lab.path("openshell.yaml")).unwrap();
+    caller.trust("other", "");
+    assert_eq!(caller.call("other"), UNPROVEN);
+    assert_eq!(caller.call("box"), UNPROVEN);
+    lab.write("openshell.yaml", CLOSED_POLICY);
+    caller.await_answer("box", "allow");
+    agent.await_row("box", "verdict", "closed");
+}
+
+#[test]
+fn an_unknown_policy_is_a_finding_and_denies_only_under_strict() {
+    let lab = Lab::new();
+    let (_sandbox, caller) = fenced(&lab);
+    let agent = Agent::start(&lab, MIDDLEWARE);
+    agent.await_finding("policy_unknown", "no OpenShell policy");
+    caller.await_answer("box", "allow");
+    drop(agent);
+    caller.await_answer("box", "unreachable");
+
+    let agent = Agent::start(&lab, &format!("gate = 'strict'\n{MIDDLEWARE}"));
+    agent.await_row("box", "kernel", "closed");
+    assert_eq!(caller.call("box"), UNPROVEN);
+}
+
+#[test]
+fn audit_mode_and_exemptions_show_in_receipts() {
+    let lab = Lab::new();
+    let caller = Caller::new(&lab, &["box"]);
+    caller.trust("vm", "--path-proof exempt");
+    let mut agent = Agent::start(&lab, MIDDLEWARE);
+    assert_eq!([caller.call("vm"), caller.call("box")], ["allow", UNPROVEN]);
+    agent.process.signal(Signal::SIGTERM);
+    agent.process.wait();
+    let _agent = Agent::start(&lab, &format!("mode = 'audit'\n{MIDDLEWARE}"));
+    assert_eq!(caller.call("box"), "allow");
+    let exported = lab.agent("receipts export").run().ok().stdout;
+    assert!(exported.contains("proof=exempt") && exported.contains("proof=audit"), "{exported}");
+    assert_eq!(lab.agent("receipts verify --format json").run().ok().json()["unproven"], 2);
+}
+
+#[test]
+fn a_hung_agent_closes_the_gate_and_a_dead_middleware_is_restarted() {
+    let lab = Lab::new();
+    let (_sandbox, caller) = fenced(&lab);
+    let agent = Agent::start(&lab, MIDDLEWARE);
+    caller.await_answer("box", "allow");
+    agent.process.signal(Signal::SIGSTOP);
+    caller.await_answer("box", UNPROVEN);
+    agent.process.signal(Signal::SIGCONT);
+    caller.await_answer("box", "allow");
+
+    kill(Pid::from_raw(agent.child().cast_signed()), Signal::SIGKILL).unwrap();
+    agent.await_finding("middleware_ended", "SIGKILL");
+    caller.await_answer("box", "allow");
+    let get = |path| lab.command("curl").args(["-sf", &format!("http://127.0.0.1:9090/{path}")]).run();
+    eventually("readiness", || (get("ready").status == Some(0)).then_some(()));
+    let metrics = get("metrics").ok().stdout;
+    assert!(metrics.contains("tenuo_agent_kernel_verdicts{verdict=\"closed\"} 1"), "{metrics}");
+    assert!(
+        metrics.contains("tenuo_openshell_policy_version") && metrics.matches("# EOF").count() == 1,
+        "{metrics}"
+    );
+}
+
+#[test]
+fn the_middleware_has_no_privilege_and_local_users_cannot_touch_fence_or_keys() {
+    let lab = Lab::new();
+    let (_sandbox, _caller) = fenced(&lab);
+    let agent = Agent::start(&lab, MIDDLEWARE);
+    let child = procfs::process::Process::new(agent.child().cast_signed()).unwrap();
+    for thread in child.tasks().unwrap().flatten() {
+        let status = thread.status().unwrap();
+        assert_eq!((status.euid, status.capprm, status.capbnd), (60_707, 0, Some(0)));
+        assert_eq!((status.seccomp, status.nonewprivs), (Some(2), Some(1)));
+    }
+
+    std::fs::copy(tenuo_tests::tools::agent(), lab.path("agent")).unwrap();
+    for (program, arguments) in
+        [("./agent", "fence remove box"), ("cat", "state/node.key"), ("cat", "state/middleware/receipt.key")]
+    {
+        let run = |uid| lab.command(program).args(arguments.split(' ')).uid(uid).gid(uid).run();
+        assert_ne!(run(1500).status, Some(0), "{arguments}");
+        run(0).ok();
+    }
+
+    drop(agent);
+    std::fs::set_permissions(lab.path("trust.json"), std::fs::Permissions::from_mode(0o600)).unwrap();
+    let ran = lab.agent("run --config agent.toml").run();
+    assert!(ran.expect_status(2).stderr.contains("cannot reach"));
+}

@@ -1,0 +1,70 @@
+//! Proofs reach middleware on another node through Valkey.
+
+use nix::sys::signal::Signal;
+use tenuo_tests::{Agent, Background, Caller, Lab, Run, Workload, tools};
+
+const UNPROVEN: &str = "tenuo_path_unproven";
+
+fn valkey(lab: &Lab) -> Background {
+    let mut server = lab
+        .command(tools::installed("valkey/bin/valkey-server"))
+        .args(["--bind", "127.0.0.1", "--save", ""])
+        .start();
+    server.wait_for("Ready to accept");
+    server
+}
+
+fn replica(lab: &Lab, node_key: &str) -> Background {
+    let flags = format!(
+        "--insecure-dev --admin-listen 127.0.0.1:9091 --replay-redis-url redis://127.0.0.1 --node-key {node_key}"
+    );
+    let mut replica =
+        lab.agent(&format!("serve --policy trust.json {flags}")).env("TENUO_STATE_DIR", "replica").start();
+    replica.wait_for("listening on");
+    replica
+}
+
+#[test]
+#[ignore = "needs Valkey from conda-forge"]
+fn a_replica_follows_the_proofs_of_the_nodes_that_it_trusts() {
+    let lab = Lab::new();
+    let sandbox = Workload::with_veth().confined();
+    sandbox.fence(&lab, "box", "");
+    let (caller, store) = (Caller::new(&lab, &["box"]), valkey(&lab));
+    let node = Agent::start(
+        &lab,
+        "[publish]\nredis_url = 'redis://127.0.0.1'\nallow_plaintext = true\npolicy = 'trust.json'",
+    );
+    node.await_row("box", "calls_allowed", true);
+
+    let suspicious = replica(&lab, "issuer.pub");
+    assert_eq!(caller.call("box"), UNPROVEN);
+    drop(suspicious);
+    let _replica = replica(&lab, "state/node.pub");
+    caller.await_answer("box", "allow");
+
+    lab.agent("fence remove box").run().ok();
+    caller.await_answer("box", UNPROVEN);
+    sandbox.fence(&lab, "box", "");
+    caller.await_answer("box", "allow");
+
+    drop(store);
+    caller.await_answer("box", UNPROVEN);
+    let _empty_store = valkey(&lab);
+    caller.await_answer("box", "allow");
+
+    // A lease that the store keeps alive is no renewal.
+    let cli = |arguments: &[&str]| {
+        lab.command(tools::installed("valkey/bin/valkey-cli")).args(arguments).run().ok().stdout
+    };
+    let key = cli(&["keys", "*:lease"]);
+    let lease = cli(&["get", key.trim()]);
+    node.process.signal(Signal::SIGKILL);
+    cli(&["set", key.trim(), lease.trim()]);
+    caller.await_answer("box", UNPROVEN);
+
+    let verify =
+        "receipts verify --format json --log replica/receipts/receipts.jsonl --node-key state/node.pub";
+    let report = lab.agent(verify).run().ok().json();
+    assert!(report["proven"].as_u64() >= Some(3) && report["proven"] == report["allowed"], "{report}");
+}
