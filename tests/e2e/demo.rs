@@ -11,9 +11,15 @@ fn every_outcome_is_as_expected_and_the_callers_host_is_untouched() {
     assert_eq!(report["as_expected"], true);
     let observed: Vec<_> =
         report["lines"].as_array().unwrap().iter().map(|line| line["observed"].to_string()).collect();
-    for outcome in
-        ["tenuo_missing_warrant", "tenuo_approval_replayed", "tenuo_revoked", "by the kernel", "by Landlock"]
-    {
+    for outcome in [
+        "tenuo_missing_warrant",
+        "tenuo_approval_replayed",
+        "tenuo_revoked",
+        "tenuo_path_unproven",
+        "kernel closed, policy closed",
+        "by the kernel",
+        "by Landlock",
+    ] {
         assert!(observed.iter().any(|line| line.contains(outcome)), "{outcome}: {report:#}");
     }
     assert_eq!(seen(), before);
@@ -46,7 +52,7 @@ fn the_commands_that_keep_prints_work_and_a_kill_leaves_no_process() {
     let ran = lab.command("bash").args(["-c", &script]).run().ok();
     let statuses: Vec<_> = ran.stdout.lines().filter_map(|line| line.strip_prefix("status=")).collect();
     // The first restart is held, and the raw connection is refused.
-    assert_eq!(statuses, ["0", "0", "0", "1", "0", "0", "1", "0"], "{ran}");
+    assert_eq!(statuses, ["0", "0", "0", "1", "0", "0", "1", "0", "0", "0"], "{ran}");
 
     let namespace = |pid: &dyn std::fmt::Display| std::fs::read_link(format!("/proc/{pid}/ns/net")).ok();
     let host = tenuo_agent::sys::netns::NetNs::of_process(demo.pid()).unwrap();

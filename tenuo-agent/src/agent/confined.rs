@@ -25,6 +25,8 @@ use crate::{audit, keys};
 
 type Failure = Box<dyn Error + Send + Sync>;
 
+/// How often the agent is told our readiness and metrics.
+const HEALTH: Duration = Duration::from_millis(250);
 /// What it takes to reach a Valkey by name, over TLS.
 const SYSTEM_FILES: [&str; 7] = [
     "/etc/hosts",
@@ -69,7 +71,7 @@ pub fn run(config: Config, state_dir: &Path) -> Result<(), Failure> {
         let (authority, metrics) = (server.authority().clone(), server.metrics().clone());
         let signer = keys::to_hex(authority.receipt_signer());
         tracing::info!(
-            "the middleware listens on {}; receipts are signed by {signer}",
+            "the middleware is listening on {}; receipts are signed by {signer}",
             listener.local_addr()?
         );
         let report_until_stopped = async move {
@@ -80,7 +82,7 @@ pub fn run(config: Config, state_dir: &Path) -> Result<(), Failure> {
                     metrics: metrics.text(),
                 };
                 let _ = reports.try_send(Report::Health(health));
-                stop.run_until_cancelled(tokio::time::sleep(Duration::from_millis(500))).await;
+                stop.run_until_cancelled(tokio::time::sleep(HEALTH)).await;
             }
         };
         Ok(server.serve(tokio::net::TcpListener::from_std(listener)?, None, report_until_stopped).await?)

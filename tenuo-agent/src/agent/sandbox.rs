@@ -42,6 +42,8 @@ pub struct Sandbox {
 
 pub enum State {
     Fenced(Box<Guarded>),
+    /// It runs on after `fence remove`.
+    Removed(Box<Fence>),
     /// It cannot be fenced yet, for this reason.
     Waiting(String),
     /// It runs with no fence, for this reason. With a target, fencing is tried again.
@@ -88,6 +90,9 @@ impl Sandbox {
         self.round += 1;
         self.kernel = match &self.state {
             State::Unfenced(why, _) => Some((KernelPart::without_fence(Verdict::Open, why), Instant::now())),
+            State::Removed(_) => {
+                Some((KernelPart::without_fence(Verdict::Open, Fault::Removed.to_string()), Instant::now()))
+            }
             State::Fenced(_) | State::Waiting(_) => None,
         };
     }
@@ -130,7 +135,7 @@ impl Sandbox {
         let (state, why) = match &self.state {
             State::Fenced(_) => (status::State::Fenced, None),
             State::Waiting(why) => (status::State::Waiting, Some(why.clone())),
-            State::Unfenced(..) => (status::State::Unfenced, None),
+            State::Unfenced(..) | State::Removed(_) => (status::State::Unfenced, None),
         };
         let record = self.guarded().map(|guarded| &guarded.fence.record);
         let claims = self.fresh_proof().map(|proof| &proof.claims);

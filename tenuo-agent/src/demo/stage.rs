@@ -1,13 +1,13 @@
-//! Starts the demo's parts: keys, the middleware, the MCP server and two sandboxes.
+//! Starts the demo's parts: keys, the host agent with its middleware, the MCP server and two sandboxes.
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::os::unix::fs::chown;
 
 use super::Error;
 use super::host::{self, DIR, Service, agent, run};
 use crate::confine::User;
 use crate::middleware::{self, Gateway};
+use crate::userfile;
 
 /// As in `sandbox.yaml`.
 pub(super) const SERVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 77, 0, 10), 8931);
@@ -65,7 +65,9 @@ impl Stage {
   demo call --sandbox {AGENT} restart_service {payments} replicas=2
   demo exec --sandbox {AGENT} -- bash -c 'echo >/dev/tcp/{}/{}'
   demo events --sandbox {AGENT}
-  demo receipts verify --log middleware/receipts/receipts.jsonl",
+  demo status
+  demo prove {AGENT} --config agent.toml
+  demo receipts verify",
             SERVER.ip(),
             SERVER.port(),
         ))
@@ -81,18 +83,10 @@ fn start_middleware() -> Result<Service, Error> {
     }
     let tls = Gateway::new(&["127.0.0.1"])?;
     fs::write("ca.pem", tls.ca_pem())?;
-    std::os::unix::fs::DirBuilderExt::mode(&mut fs::DirBuilder::new(), 0o700).create("middleware")?;
-    fs::write("middleware/tls.crt", &tls.credentials().certificate_pem)?;
-    fs::write("middleware/tls.key", &tls.credentials().key_pem)?;
-    chown("middleware", Some(User::NOBODY.uid), None)?;
-    let mut serve = agent(&format!(
-        "serve --policy trust.json --policy-signing-key issuer.pub --admin-listen {ADMIN} \
-         --tls-cert middleware/tls.crt --tls-key middleware/tls.key \
-         --openshell-jwt-public-key gateway.pub --openshell-gateway-id {}",
-        Gateway::ID
-    ));
-    serve.env("TENUO_STATE_DIR", format!("{DIR}/middleware"));
-    Service::start("middleware", serve, Some(User::NOBODY))
+    fs::write("tls.crt", &tls.credentials().certificate_pem)?;
+    userfile::replace("tls.key".as_ref(), &tls.credentials().key_pem, 0o600)?;
+    fs::write("agent.toml", include_str!("agent.toml"))?;
+    Service::start("host-agent", agent("run --config agent.toml"), None)
 }
 
 /// Its command is the signing proxy. The story's commands enter it one by one.

@@ -11,13 +11,14 @@ use super::host::{agent, ask, run, wait_for};
 use super::server::RAN;
 use super::stage::{ADMIN, AGENT, CREDENTIAL, HELPER, SERVER, Stage, WORKLOAD_UID};
 use super::{Error, Line};
+use crate::agent::status::{Row, Status};
 use crate::holder::call::{Decider, Outcome, Report};
 
 const READ_STAGING: &str = "read_logs service=payments environment=staging";
 const READ_DEV: &str = "read_logs service=payments environment=dev";
 const READ_PRODUCTION: &str = "read_logs service=identity environment=production";
 const RESTART: &str = "restart_service service=payments environment=staging replicas";
-const RECEIPTS: &str = "middleware/receipts/receipts.jsonl";
+const RECEIPTS: &str = "state/receipts/receipts.jsonl";
 
 /// As an MCP client sends it: to the signing proxy, which checks the warrant first.
 const PROXIED: &str = "--via-proxy";
@@ -42,13 +43,16 @@ struct Story<'a> {
 /// Makes every attempt, and gives each line to `show` as soon as it is known.
 pub fn tell(stage: &Stage, show: &mut dyn FnMut(Line) -> Result<(), Error>) -> Result<(), Error> {
     let mut story = Story { chapter: "", show, allowed: Vec::new() };
+    await_gate(AGENT, true)?;
     let root = story.warrant()?;
     story.approval()?;
     story.bypass()?;
     story.delegation()?;
+    story.gate()?;
     story.revocation(&root)?;
     story.receipts()?;
-    story.server_log(stage)
+    story.server_log(stage)?;
+    story.proof()
 }
 
 impl Story<'_> {
@@ -159,6 +163,34 @@ impl Story<'_> {
         )
     }
 
+    fn gate(&mut self) -> Result<(), Error> {
+        self.chapter = "No call without a proof that the other paths are closed";
+        run(&format!("fence remove {HELPER}"))?;
+        await_gate(HELPER, false)?;
+        let unproven = Expect::Denied("tenuo_path_unproven");
+        self.call("helper: the valid call, while its fence is down", HELPER, PROXIED, READ_DEV, unproven)?;
+        let helper =
+            crate::sandbox::find("state".as_ref(), &HELPER.parse()?)?.ok_or("the helper has ended")?;
+        run(&format!("fence add --sandbox-id {HELPER} --pid {}", helper.pid))?;
+        await_gate(HELPER, true)?;
+        self.call("the same, once the fence is back", HELPER, PROXIED, READ_DEV, Expect::Allowed)
+    }
+
+    fn proof(&mut self) -> Result<(), Error> {
+        self.chapter = "A signed proof, checked offline with only the node's public key";
+        ask(&format!("prove {AGENT} --config agent.toml --out proof.json --format json"))?;
+        let (is_closed, proof) = ask("verify proof.json --key state/node.pub --format json")?;
+        let text = |value: &Value| value.as_str().unwrap_or("none").to_owned();
+        let rows = proof["kernel"]["paths"].as_array().into_iter().flatten();
+        let evidence = rows.map(|row| {
+            format!("{} {}: {}", text(&row["verdict"]), text(&row["path"]), text(&row["evidence"]))
+        });
+        let [kernel, policy] = ["kernel", "policy"].map(|part| text(&proof[part]["verdict"]));
+        let signature = if proof["valid"] == true { "genuine".into() } else { text(&proof["problem"]) };
+        let observed = format!("{signature}: kernel {kernel}, policy {policy}");
+        self.say("can the agent reach the server unchecked?", observed, is_closed, evidence.collect())
+    }
+
     fn revocation(&mut self, warrant: &str) -> Result<(), Error> {
         self.chapter = "The issuer revokes the agent's warrant";
         let before = policy_version()?;
@@ -178,21 +210,29 @@ impl Story<'_> {
         self.chapter = "Receipts, checked offline with only the public key";
         let verify = |log: &str| {
             ask(&format!(
-                "receipts verify --format json --verify-with middleware/receipts/receipts.pub --log {log}"
+                "receipts verify --format json --verify-with state/receipts/receipts.pub --log {log}"
             ))
         };
         let (valid, report) = verify(RECEIPTS)?;
         let observed = if valid {
-            format!("valid: {} allowed, {} denied", report["allowed"], report["denied"])
+            format!(
+                "valid: {} allowed ({} under a proof), {} denied",
+                report["allowed"], report["proven"], report["denied"]
+            )
         } else {
             report.to_string()
         };
-        self.say("verify the log", observed, valid && report["allowed"] == self.allowed.len(), Vec::new())?;
+        self.say(
+            "verify the log",
+            observed,
+            valid && report["allowed"] == self.allowed.len() && report["proven"] == report["allowed"],
+            Vec::new(),
+        )?;
 
         let log = fs::read_to_string(RECEIPTS)?;
         let cut = log.split_inclusive('\n').enumerate().filter_map(|(n, line)| (n != 1).then_some(line));
-        fs::write("cut.jsonl", cut.collect::<String>())?;
-        let (valid, report) = verify("cut.jsonl")?;
+        fs::write("state/receipts/cut.jsonl", cut.collect::<String>())?;
+        let (valid, report) = verify("state/receipts/cut.jsonl")?;
         let (line, problem) =
             (&report["fault"]["line"], report["fault"]["problem"].as_str().unwrap_or_default());
         let observed = if valid { "valid".into() } else { format!("invalid at line {line}: {problem}") };
@@ -246,6 +286,15 @@ impl Story<'_> {
     ) -> Result<(), Error> {
         (self.show)(Line { chapter: self.chapter, attempt: attempt.into(), observed, as_expected, evidence })
     }
+}
+
+/// Waits until the agent has a proof on which the sandbox's gate is open, or shut.
+fn await_gate(sandbox: &str, is_open: bool) -> Result<(), Error> {
+    let rows = || Ok::<_, Error>(Status::of_running_agent("state".as_ref())?.unwrap_or_default().sandboxes);
+    let has_settled =
+        |row: &Row| row.id.as_str() == sandbox && row.verdict.is_some() && row.calls_allowed == Some(is_open);
+    wait_for("the agent's proof", || Ok(rows()?.iter().any(has_settled)))
+        .map_err(|error| format!("{error}\n{}", run("status").unwrap_or_default()).into())
 }
 
 /// The line of the middleware's metrics that has the version of the policy in force.

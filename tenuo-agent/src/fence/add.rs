@@ -182,10 +182,15 @@ impl Fences {
     fn attach_link(&self, record: &Record, link: &FencedLink, end: HostEnd) -> Result<()> {
         let (programs, pin) = (self.programs()?, self.link_pin(record, link));
         let (kind, chain) = end.chain().context(|| format!("list the programs of {}", link.host_name))?;
-        if chain.first().copied() == programs.id(tc::PROGRAM) && (kind == TcKind::Clsact || pin.exists()) {
+        if chain.first().is_some_and(|&id| programs.is_current_link(id))
+            && (kind == TcKind::Clsact || pin.exists())
+        {
             return Ok(());
         }
-        end.attach(kind, &programs.pin(tc::PROGRAM), &pin)
+        let is_taken = kind == TcKind::Tcx && programs.id(tc::PROGRAM).is_some_and(|id| chain.contains(&id));
+        let program =
+            if is_taken { programs.spare_link(self.object, &self.maps)? } else { programs.pin(tc::PROGRAM) };
+        end.attach(kind, &program, &pin)
     }
 
     pub(super) fn link_pin(&self, record: &Record, link: &FencedLink) -> PathBuf {

@@ -1,9 +1,12 @@
 //! Reads a fence back from the kernel. Records say only where to look and what to expect.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fmt;
 use std::fs::File;
 
 use aya::programs::{ProgramInfo, SchedClassifier};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Context, Error, Result};
@@ -23,6 +26,8 @@ pub struct Fence {
     cgroup: File,
     /// The namespaces of the links' host ends.
     hosts: Vec<NetNs>,
+    /// The links' keys in the `LINKS` map, by index, as the last full reading found them.
+    keys: Mutex<HashMap<u32, u64>>,
 }
 
 /// A way in which the kernel's state falls short of a whole fence.
@@ -99,11 +104,11 @@ impl Fences {
         Fence::new(record, netns, hosts).map(Some)
     }
 
-    /// Reads the attachments, pins and maps of the links that are on record. It takes microseconds.
+    /// Reads the attachments and maps of the links that are on record. It takes microseconds.
     pub fn glance(&self, fence: &Fence) -> Result<Reading> {
         let (record, programs) = (&fence.record, self.programs()?);
-        let mut reading = Reading::default();
-        if self.maps.rules.get(&record.netns)? != Some(record.rule()) {
+        let (mut reading, rule) = (Reading::default(), record.rule());
+        if self.maps.rules.get(&record.netns)? != Some(rule) {
             if self.maps.records.current(record)?.is_none_or(|record| record.removed) {
                 reading.faults.push(Fault::Removed);
                 return Ok(reading);
@@ -111,13 +116,9 @@ impl Fences {
             reading.faults.push(Fault::WrongRule);
         }
         for hook in &HOOKS {
-            let Some(id) = hook.running(&fence.cgroup, programs)? else {
-                reading.faults.push(Fault::HookMissing(hook.program));
-                continue;
-            };
-            reading.attached.push(Attached { program: hook.program.into(), id, link: None });
-            if !self.hook_pin(record, hook).exists() {
-                reading.faults.push(Fault::PinMissing(hook.program.into()));
+            match hook.running(&fence.cgroup, programs)? {
+                Some(id) => reading.attached.push(Attached { program: hook.program.into(), id, link: None }),
+                None => reading.faults.push(Fault::HookMissing(hook.program)),
             }
         }
         for link in &record.links {
@@ -132,29 +133,39 @@ impl Fences {
                 None => reading.faults.push(Fault::Detached { link: name }),
                 Some(1..) => reading.faults.push(Fault::NotFirst { link: name }),
                 Some(0) => {
-                    if self.maps.links.get(&end.key(&self.link_program()?)?)?
-                        != Some(record.rule().on_link(link.index))
-                    {
+                    let key = match fence.keys.lock().entry(link.index) {
+                        Entry::Occupied(known) => *known.get(),
+                        Entry::Vacant(slot) => *slot.insert(end.key(&self.link_program()?)?),
+                    };
+                    if self.maps.links.get(&key)? != Some(rule.on_link(link.index)) {
                         reading.faults.push(Fault::WrongRule);
                     }
-                    if kind == TcKind::Tcx && !self.link_pin(record, link).exists() {
-                        reading.faults.push(Fault::PinMissing(name.clone()));
-                    }
-                    reading.attached.push(Attached {
-                        program: tc::PROGRAM.into(),
-                        id: chain[0],
-                        link: Some((name, kind)),
-                    });
+                    let link = Some((name, kind));
+                    reading.attached.push(Attached { program: tc::PROGRAM.into(), id: chain[0], link });
                 }
             }
         }
         Ok(reading)
     }
 
-    /// As [`Self::glance`], and checks every link that the namespace has now.
+    /// As [`Self::glance`], and checks the pins and every link that the namespace has now.
     pub fn read(&self, fence: &Fence) -> Result<Reading> {
         let links = links::all(&fence.netns).context(|| "list the sandbox's links")?;
+        fence.keys.lock().clear();
         let mut reading = self.glance(fence)?;
+        // What has lost its pin is still attached only while some process holds it.
+        let lacks_pin = |it: &&Attached| match &it.link {
+            None => HOOKS
+                .iter()
+                .any(|hook| hook.program == it.program && !self.hook_pin(&fence.record, hook).exists()),
+            Some((name, kind)) => {
+                let mut links = fence.record.links.iter().filter(|link| link.host_name == *name);
+                *kind == TcKind::Tcx && links.any(|link| !self.link_pin(&fence.record, link).exists())
+            }
+        };
+        reading.faults.extend(
+            reading.attached.iter().filter(lacks_pin).map(|it| Fault::PinMissing(it.program.clone())),
+        );
         for link in links.into_iter().filter(|link| link.reach != Reach::Inside) {
             let known = fence.record.links.iter().find(|known| known.index == link.index);
             let host_end = known.and_then(|known| fence.confirmed_host_end(known, &link));
@@ -218,7 +229,13 @@ fn program_info(id: u32) -> Result<ProgramInfo> {
 impl Fence {
     pub(super) fn new(record: Record, netns: NetNs, hosts: Vec<NetNs>) -> Result<Self> {
         let id = *record.cgroup_ids.last().ok_or(Error::NoProcess(record.pid))?;
-        Ok(Self { cgroup: hooks::open_cgroup(&record.cgroup, id)?, record, netns, hosts })
+        Ok(Self {
+            cgroup: hooks::open_cgroup(&record.cgroup, id)?,
+            record,
+            netns,
+            hosts,
+            keys: Mutex::default(),
+        })
     }
 
     pub fn try_clone(&self) -> std::io::Result<Self> {
@@ -228,6 +245,7 @@ impl Fence {
             netns: self.netns.try_clone()?,
             cgroup: self.cgroup.try_clone()?,
             hosts,
+            keys: Mutex::default(),
         })
     }
 

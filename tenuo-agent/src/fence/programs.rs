@@ -50,8 +50,28 @@ impl Programs {
 
     /// Whether `id` is the program `name` of this build, or of another that is pinned beside it.
     pub fn is_ours(&self, name: &str, id: u32) -> bool {
-        let pinned_id = |dir: PathBuf| ProgramInfo::from_pin(dir.join(name)).map(|info| info.id()).ok();
-        self.id(name) == Some(id) || self.other_builds().any(|dir| pinned_id(dir) == Some(id))
+        self.id(name) == Some(id) || self.other_builds().any(|dir| pinned_id(&dir.join(name)) == Some(id))
+    }
+
+    /// The pin of a second copy of the link program. A tcx chain takes each program only once, so ours
+    /// can move to the front without a gap only as its copy.
+    pub fn spare_link(&self, object: &[u8], maps: &Maps) -> Result<PathBuf> {
+        let dir = self.spare_dir();
+        if !dir.join(tc::PROGRAM).exists() {
+            load(object, &maps.dir, &dir)?;
+        }
+        Ok(dir.join(tc::PROGRAM))
+    }
+
+    /// Whether `id` is this build's link program or its copy.
+    pub fn is_current_link(&self, id: u32) -> bool {
+        self.id(tc::PROGRAM) == Some(id) || pinned_id(&self.spare_dir().join(tc::PROGRAM)) == Some(id)
+    }
+
+    fn spare_dir(&self) -> PathBuf {
+        let mut dir = self.dir.clone().into_os_string();
+        dir.push("-spare");
+        dir.into()
     }
 
     /// Pins again each program whose pin was removed, and names those.
@@ -68,13 +88,17 @@ impl Programs {
 
     /// Unpins every other build. What is still attached stays loaded.
     pub fn forget_other_builds(&self) -> Result<()> {
-        self.other_builds().try_for_each(|dir| remove_dir(&dir))
+        self.other_builds().filter(|dir| *dir != self.spare_dir()).try_for_each(|dir| remove_dir(&dir))
     }
 
     fn other_builds(&self) -> impl Iterator<Item = PathBuf> {
         let all = self.dir.parent().unwrap_or(&self.dir);
         names_in(all).map(|name| all.join(name)).filter(|dir| *dir != self.dir)
     }
+}
+
+fn pinned_id(pin: &Path) -> Option<u32> {
+    ProgramInfo::from_pin(pin).map(|info| info.id()).ok()
 }
 
 fn names() -> impl Iterator<Item = &'static str> {

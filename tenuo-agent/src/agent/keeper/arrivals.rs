@@ -53,7 +53,10 @@ impl Keeper {
         if !found.is_empty() {
             self.raise(Some(&record.id), findings::of_faults(&found, is_repaired, None));
         }
-        let serial = self.admit(Sandbox::new(record.id, record.origin));
+        let is_it = |it: &Sandbox| {
+            it.id == record.id && matches!(&it.state, State::Removed(old) if old.netns == fence.netns)
+        };
+        let serial = self.find(is_it).unwrap_or_else(|| self.admit(Sandbox::new(record.id, record.origin)));
         self.guard(serial, fence, None);
         Ok(true)
     }
@@ -139,8 +142,12 @@ impl Keeper {
 
     /// Forgets a sandbox that no runtime reports, once nothing runs in it.
     pub(super) fn release_if_ended(&mut self, serial: Serial) {
-        let has_ended =
-            |it: &Sandbox| it.key.is_none() && it.guarded().is_none_or(|guarded| is_empty(&guarded.fence));
+        let has_ended = |it: &Sandbox| match &it.state {
+            _ if it.key.is_some() => false,
+            State::Fenced(guarded) => is_empty(&guarded.fence),
+            State::Removed(fence) => is_empty(fence),
+            State::Waiting(_) | State::Unfenced(..) => true,
+        };
         if !self.sandboxes.get(&serial).is_some_and(has_ended) {
             return;
         }

@@ -68,6 +68,8 @@ pub struct Keeper {
     dormant: HashMap<u64, Instant>,
     runtimes: Vec<Runtime>,
     is_ready: bool,
+    /// Whether a proof has changed since the last status.
+    is_news: bool,
     troubles: [Trouble; 2],
 }
 
@@ -85,6 +87,7 @@ impl Keeper {
             dormant: HashMap::new(),
             runtimes: Vec::new(),
             is_ready: false,
+            is_news: false,
             troubles: ["reading the fences", "writing the status"].map(Trouble::new),
         }
     }
@@ -94,7 +97,7 @@ impl Keeper {
         if self.dormant.is_empty() {
             self.services.fences.forget_other_builds()?;
         }
-        let (mut due, mut glances) = (Instant::now(), 0);
+        let (mut due, mut reported, mut glances) = (Instant::now(), Instant::now(), 0);
         loop {
             if Instant::now() >= due {
                 due = Instant::now() + GLANCE;
@@ -104,6 +107,8 @@ impl Keeper {
                 }
                 glances += 1;
                 self.advance();
+                // Only a pass over every fence confirms the proofs in force.
+                self.services.in_force.send_modify(|_| ());
                 self.report();
             }
             let Ok(message) = messages.recv_timeout(due.saturating_duration_since(Instant::now())) else {
@@ -125,6 +130,11 @@ impl Keeper {
                 Message::MiddlewareChanged => self.report(),
             }
             self.advance();
+            // A verdict that someone may be waiting for is shown at once, unless many come together.
+            if self.is_news && reported.elapsed() > GLANCE / 10 {
+                reported = Instant::now();
+                self.report();
+            }
         }
     }
 
@@ -133,6 +143,7 @@ impl Keeper {
         let Some(sandbox) = self.sandboxes.get_mut(&serial) else { return };
         change(sandbox);
         let Some(old) = sandbox.restate(&self.services.host, &self.services.node) else { return };
+        self.is_news = true;
         let sandbox = &self.sandboxes[&serial];
         let is_gated = self.gate.is_some() && sandbox.policy.as_ref().is_some_and(|policy| policy.is_trusted);
         if let Some(proof) = sandbox.fresh_proof().filter(|_| self.mode == Mode::Enforce) {
@@ -166,9 +177,9 @@ impl Keeper {
         });
     }
 
-    /// Confirms the proofs in force, and publishes the status.
+    /// Publishes the status.
     fn report(&mut self) {
-        self.services.in_force.send_modify(|_| ());
+        self.is_news = false;
         let row = |sandbox: &Sandbox| {
             let counters =
                 sandbox.guarded().and_then(|it| self.services.fences.counters(&it.fence.record).ok());

@@ -5,16 +5,17 @@ use std::time::Instant;
 use super::{Keeper, Serial};
 use crate::agent::findings;
 use crate::agent::sandbox::State;
-use crate::fence::{Fault, Origin};
+use crate::fence::Fault;
 use crate::text::error_chain;
 
 impl Keeper {
     pub(super) fn glance(&mut self) {
-        match self.services.fences.restore_pins() {
-            Ok(names) if names.is_empty() => {}
-            Ok(names) => self.raise(None, findings::pins_restored(&names)),
-            Err(error) => self.troubles[0].report(Err(&error)),
+        let restored = self.services.fences.restore_pins();
+        if let Ok(names @ [_, ..]) = restored.as_deref() {
+            self.raise(None, findings::pins_restored(names));
         }
+        let result = restored.and(self.adopt());
+        self.troubles[0].report(result.as_ref().copied().map_err(|error| error as _));
         for serial in self.serials() {
             self.inspect(serial, false);
         }
@@ -40,12 +41,12 @@ impl Keeper {
         }
         let (id, is_news) = (sandbox.id.clone(), faults != guarded.faults);
         if faults.contains(&Fault::Removed) {
-            if sandbox.key.is_none() || sandbox.origin == Origin::Command {
-                tracing::info!("{id}: its fence was removed");
-                self.sandboxes.remove(&serial);
-            } else {
-                let why = "its fence was taken down with `fence remove`; restart the agent to put it back";
-                self.set_state(serial, State::Unfenced(why.into(), None));
+            // `exec` removes its fence when its sandbox has ended, which is no news.
+            match std::mem::replace(&mut sandbox.state, State::Waiting(String::new())) {
+                State::Fenced(guarded) if !guarded.fence.processes().is_empty() => {
+                    self.set_state(serial, State::Removed(Box::new(guarded.fence)));
+                }
+                _ => self.release_if_ended(serial),
             }
             return;
         }
@@ -77,10 +78,8 @@ impl Keeper {
         }
     }
 
-    /// The slower chores: fences made by others, fencing that failed, and sandboxes that have ended.
+    /// The slower chores: fencing that failed, and sandboxes that have ended.
     pub(super) fn tidy(&mut self) {
-        let adopted = self.adopt();
-        self.troubles[0].report(adopted.as_ref().copied().map_err(|error| error as _));
         for serial in self.serials() {
             self.release_if_ended(serial);
             if let Some(State::Unfenced(_, target)) = self.sandboxes.get_mut(&serial).map(|it| &mut it.state)
