@@ -7,6 +7,7 @@ mod audit;
 mod cli;
 mod demo;
 mod dist;
+mod exec;
 mod fence;
 mod holder;
 mod kernel;

@@ -19,7 +19,10 @@ const KUBERNETES: &[&str] = &[
 
 /// Installs the tools of the everyday tests, and with `full` those of the slow ones.
 pub fn install(sh: &Shell, full: bool) -> Result<()> {
-    host::need(sh, &[("ip", "iproute2"), ("curl", "curl")])?;
+    host::need(
+        sh,
+        &[("ip", "iproute2"), ("curl", "curl"), ("/usr/bin/git", "git"), ("/usr/bin/python3", "python3")],
+    )?;
     for file in sh.read_dir("tests/python")? {
         let stem = file.file_stem().unwrap_or_default().to_string_lossy();
         if let Some(name) = stem.strip_prefix("requirements-") {
@@ -30,6 +33,7 @@ pub fn install(sh: &Shell, full: bool) -> Result<()> {
         conda(sh, "kubernetes", KUBERNETES)?;
         host::need(sh, &[("nft", "nftables"), ("openssl", "openssl")])?;
         host::need(sh, &[("chromium", "chromium")])?;
+        conda(sh, "javascript", &["deno=2.8.0", "nodejs=24"])?;
         conda(sh, "valkey", &["valkey-server=9.1.0"])?;
     }
     Ok(())

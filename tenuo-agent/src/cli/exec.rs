@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
+use super::exec_warrant::{TokenSigner, WarrantArgs};
 use super::exit::{Failure, OrExit, Outcome, Status};
 use crate::middleware::{Gateway, TokenIssuer};
 use crate::sandbox::{self, Credential, Registration, Sandbox, SandboxError, Spec, Variable};
@@ -20,10 +21,12 @@ pub struct Args {
     #[arg(long, value_name = "FILE", required_unless_present = "sandbox")]
     policy: Option<PathBuf>,
     /// Run the command in this embedded sandbox, which is already up, instead of a new one
-    #[arg(long, value_name = "ID", conflicts_with_all = ["policy", "NewSandbox"])]
+    #[arg(long, value_name = "ID", conflicts_with_all = ["policy", "NewSandbox", "WarrantArgs"])]
     sandbox: Option<SandboxId>,
     #[command(flatten)]
     new: NewSandbox,
+    #[command(flatten)]
+    warrant: WarrantArgs,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -69,7 +72,14 @@ pub fn run(args: Args) -> Outcome {
             sandbox::enter(&found.ok_or_else(absent).or_usage()?, program, arguments)?
         }
         None => {
-            let sandbox = Sandbox::start(args.new.spec(args.policy.unwrap_or_default())?)?;
+            let (mut spec, mut gateway) = args.new.spec(args.policy.unwrap_or_default())?;
+            let warrant = args.warrant.load(&mut spec, &mut gateway)?;
+            spec.tokens =
+                gateway.key.map(|key| TokenIssuer::new(&gateway.id, &key)).transpose().or_usage()?;
+            // Declared first, so that it stops last: the middleware finishes once its callers have gone.
+            let _middleware;
+            let sandbox = Sandbox::start(spec)?;
+            _middleware = warrant.map(|warrant| warrant.give(sandbox.running())).transpose()?;
             sandbox::enter(sandbox.running(), program, arguments)?
         }
     };
@@ -77,15 +87,9 @@ pub fn run(args: Args) -> Outcome {
 }
 
 impl NewSandbox {
-    fn spec(self, policy_file: PathBuf) -> Result<Spec, Failure> {
-        let tokens = |key: &PathBuf| {
-            TokenIssuer::new(
-                self.gateway_id.as_deref().unwrap_or(Gateway::ID),
-                &keys::read_secret(key).or_usage()?,
-            )
-            .or_usage()
-        };
-        Ok(Spec {
+    fn spec(self, policy_file: PathBuf) -> Result<(Spec, TokenSigner), Failure> {
+        let key = self.gateway_key.as_deref().map(keys::read_secret).transpose().or_usage()?;
+        let spec = Spec {
             id: self.sandbox_id.map_or_else(|| uuid::Uuid::new_v4().to_string().parse(), Ok).or_unknown()?,
             policy_file,
             workdir: std::env::current_dir().or_unknown()?,
@@ -96,7 +100,7 @@ impl NewSandbox {
                 .map(|text| Credential::load(text))
                 .collect::<Result<_, _>>()?,
             middlewares: self.middleware,
-            tokens: self.gateway_key.as_ref().map(tokens).transpose()?,
+            tokens: None,
             extra_roots: self
                 .ca
                 .iter()
@@ -105,7 +109,8 @@ impl NewSandbox {
                 .concat()
                 .into(),
             secret_files: self.gateway_key.into_iter().collect(),
-        })
+        };
+        Ok((spec, TokenSigner { id: self.gateway_id.unwrap_or_else(|| Gateway::ID.into()), key }))
     }
 }
 

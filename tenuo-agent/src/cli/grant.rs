@@ -121,7 +121,7 @@ pub fn mint_status(error: &MintError) -> Status {
     }
 }
 
-fn capabilities(argument: &str) -> Result<Capabilities, Failure> {
+pub fn capabilities(argument: &str) -> Result<Capabilities, Failure> {
     let parse = || -> Result<_, Box<dyn Error + Send + Sync>> {
         let inline = argument.trim_start().starts_with(['{', '[']);
         let bytes = input::bytes(argument, inline, Capabilities::MAX_BYTES)?;

@@ -7,6 +7,7 @@ mod delegate;
 mod demo;
 mod events;
 mod exec;
+mod exec_warrant;
 mod exit;
 mod fence;
 mod grant;

@@ -29,6 +29,8 @@ pub struct Grant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Access {
+    /// See the names in a folder.
+    List,
     /// Read and run.
     Read,
     /// Write to a file, and not read it.
@@ -79,6 +81,7 @@ pub(super) fn ruleset(grants: &[Grant]) -> Result<RulesetCreated, ConfineError> 
 fn rights(access: Access, abi: ABI) -> BitFlags<AccessFs> {
     let all = AccessFs::from_all(abi) & !(AccessFs::MakeChar | AccessFs::MakeBlock);
     match access {
+        Access::List => AccessFs::ReadDir.into(),
         Access::Read => AccessFs::from_read(abi),
         Access::Overwrite => AccessFs::WriteFile | AccessFs::Truncate,
         Access::Write => all & !AccessFs::ResolveUnix,

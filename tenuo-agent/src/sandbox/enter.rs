@@ -3,73 +3,111 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, IsTerminal};
+use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use nix::sys::statfs::fstatfs;
-use nix::unistd::{chdir, dup2_stdin, dup2_stdout};
+use nix::sys::wait::waitpid;
+use nix::unistd::{Pid, chdir, setsid};
 
 use super::error::{Result, SandboxError, Step};
 use super::job::{Exit, Job};
 use super::link::Link;
 use super::registry::Running;
+use super::{inside, tether};
 use crate::confine::{self, Access, Confinement, Grant, Profile};
+use crate::holder;
 use crate::sys::process::Fork;
 
 /// Runs a command to its end under the sandbox's confinement, as `env` would run it outside.
 ///
 /// The caller must have one thread. It gives its stdin and stdout away, and is left with signals blocked.
 pub fn enter(sandbox: &Running, program: &OsString, arguments: &[OsString]) -> Result<Exit> {
+    let job = Job::prepare().step("take over signals")?;
+    let (child, mut failure) = fork_inside(sandbox, || {
+        job.take_terminal().step("give the command the terminal")?;
+        let streams = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()]
+            .map(|fd| reopening(fd, sandbox));
+        let streams = streams.into_iter().filter_map(Result::transpose).collect::<io::Result<_>>();
+        confine(sandbox, streams.step("pass on the standard streams")?, job.shares_group())?;
+        prctl::set_pdeathsig(Signal::SIGKILL).step("tie the command to its caller")?;
+        job.restore_signals().step("unblock signals")?;
+        Err(run(sandbox, program, arguments))
+    })?;
+    let mut job = job.adopt(child).step("follow the command")?;
+    tether::release_streams()?;
+    let exit = job.wait().step("wait for the command")?;
+    failure.receive().map_or(Ok(exit), Err)
+}
+
+/// Starts `holder proxy` in the background, and waits until it listens. It ends with the sandbox.
+pub fn start_signing_proxy(sandbox: &Running) -> Result<()> {
+    let log = format!("{}/.tenuo/proxy.log", inside::HOME);
+    let (child, mut failure) = fork_inside(sandbox, || {
+        setsid().step("start a session")?;
+        confine(sandbox, Vec::new(), false)?;
+        let mut command = Command::new(inside::AGENT);
+        command
+            .args(["holder", "proxy"])
+            .env_clear()
+            .envs(&sandbox.environment)
+            .env_remove("TENUO_PROXY_LISTEN");
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(File::create(&log).step("make the signing proxy's log")?);
+        let mut proxy = command.spawn().step("start the signing proxy")?;
+        while TcpStream::connect(holder::DEFAULT_LISTEN).is_err() {
+            if proxy.try_wait().step("follow the signing proxy")?.is_some() {
+                return Err(SandboxError::Host(
+                    std::fs::read_to_string(&log).step("start the signing proxy")?,
+                ));
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    })?;
+    waitpid(child, None).step("wait for the signing proxy")?;
+    failure.receive().map_or(Ok(()), Err)
+}
+
+/// Runs `child`, still as root, in the sandbox's namespaces, cgroup and folder. Its error comes by the link.
+fn fork_inside(sandbox: &Running, child: impl FnOnce() -> Result<()>) -> Result<(Pid, Link)> {
     let open = |path: &str| File::open(path).step(format_args!("enter sandbox {}", sandbox.id));
     let namespace = |kind| open(&format!("/proc/{}/ns/{kind}", sandbox.pid));
     let (pids, own_pids) = (namespace("pid")?, open("/proc/self/ns/pid")?);
     let others = [namespace("net")?, namespace("ipc")?, namespace("mnt")?];
     let cgroup = File::open(&sandbox.cgroup).step("open the sandbox's cgroup")?;
-    let (mut ours, theirs) = Link::pair()?;
-    let job = Job::prepare().step("take over signals")?;
-
+    let (ours, theirs) = Link::pair()?;
     let end = theirs.descriptor();
     let keep: Vec<_> = others.iter().map(File::as_fd).chain([end.as_fd()]).collect();
+    let inside = || {
+        others
+            .iter()
+            .try_for_each(|it| setns(it, CloneFlags::empty()))
+            .step("enter the sandbox's namespaces")?;
+        chdir(&sandbox.workdir).step(format_args!("enter {:?}", sandbox.workdir))?;
+        child()
+    };
     setns(&pids, CloneFlags::CLONE_NEWPID).step("enter the PID namespace")?;
-    let child = Fork { cgroup: Some(cgroup.as_fd()), ..Fork::keeping(&keep) }.run(|| {
-        let failure = match confine(sandbox, &others, &job) {
-            Ok(()) => run(sandbox, program, arguments),
-            Err(failure) => failure,
-        };
-        theirs.send(&failure).is_err().into()
-    });
+    let pid = Fork { cgroup: Some(cgroup.as_fd()), ..Fork::keeping(&keep) }
+        .run(|| inside().map_or_else(|failure| 1 + u8::from(theirs.send(&failure).is_err()), |()| 0));
     setns(&own_pids, CloneFlags::CLONE_NEWPID).step("leave the PID namespace")?;
-    drop(keep);
-    drop((end, theirs, others, pids));
-
-    let mut job = job.adopt(child.step("start the command")?).step("follow the command")?;
-    // The other ends of pipes must see it when the command closes its own.
-    let null = File::options().read(true).write(true).open("/dev/null").step("open /dev/null")?;
-    dup2_stdin(&null).and_then(|()| dup2_stdout(&null)).step("let go of stdin and stdout")?;
-    let exit = job.wait().step("wait for the command")?;
-    ours.receive::<SandboxError>().map_or(Ok(exit), Err)
+    Ok((pid.step("start the command")?, ours))
 }
 
-fn confine(sandbox: &Running, namespaces: &[File], job: &Job) -> Result<()> {
-    for namespace in namespaces {
-        setns(namespace, CloneFlags::empty()).step("enter the sandbox's namespaces")?;
-    }
-    chdir(&sandbox.workdir).step(format_args!("enter {:?}", sandbox.workdir))?;
-    job.take_terminal().step("give the command the terminal")?;
-    let mut grants: Vec<_> = sandbox.grants.iter().filter(|grant| is_itself(grant)).cloned().collect();
-    for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
-        grants.extend(reopening(stream, sandbox).step("pass on the standard streams")?);
-    }
-    let profile = Profile::Workload { exposed_group: job.shares_group() && !confine::scopes_signals() };
-    Confinement { user: sandbox.user, grants, profile }.apply().step("confine the command")?;
-    prctl::set_pdeathsig(Signal::SIGKILL).step("tie the command to its caller")?;
-    job.restore_signals().step("unblock signals")
+fn confine(sandbox: &Running, mut grants: Vec<Grant>, shares_group: bool) -> Result<()> {
+    grants.extend(sandbox.grants.iter().filter(|grant| is_itself(grant)).cloned());
+    let profile = Profile::Workload { exposed_group: shares_group && !confine::scopes_signals() };
+    Confinement { user: sandbox.user, grants, profile }.apply().step("confine the command")
 }
 
 /// Whether the workload has neither deleted the path since the start, nor put a link in its place.

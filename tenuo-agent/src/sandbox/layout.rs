@@ -124,6 +124,7 @@ impl Layout {
         }
         // With this, `ttyname` finds a name for the caller's terminal.
         if let Ok(terminal) = nix::unistd::ttyname(std::io::stdin()) {
+            layout.grants.push(Grant::new("/dev", Access::List));
             layout.mounts.insert("/dev/console".into(), Mount::Host { source: terminal, writable: true });
         }
         layout.links.extend(DEVICE_LINKS.map(|(link, target)| (link.into(), target.into())));

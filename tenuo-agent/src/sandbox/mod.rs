@@ -19,15 +19,18 @@ mod proxy;
 mod registry;
 pub mod rules;
 mod spec;
+mod tether;
+pub mod verifier;
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-pub use enter::enter;
+pub use enter::{enter, start_signing_proxy};
 pub use error::SandboxError;
 pub use job::Exit;
 pub use keeper::Sandbox;
 pub use registry::{Running, find};
 pub use spec::{Credential, Registration, Spec, Variable};
+pub use tether::Tether;
 
 /// Where a workload finds its proxy.
 pub const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 200, 0, 1), 3128);

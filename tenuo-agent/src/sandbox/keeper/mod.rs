@@ -12,30 +12,21 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::wait::waitpid;
-use nix::unistd::{Pid, dup2_stdin, dup2_stdout, setsid};
+use nix::sys::signal::Signal;
 
 use self::reload::{Loaded, PolicyFile};
 use super::error::{Result, SandboxError, Step};
 use super::layout::Layout;
-use super::link::Link;
 use super::registry::Running;
+use super::tether::Tether;
 use super::{Spec, account};
 use crate::confine::{Confinement, User};
 use crate::paths;
-use crate::sys::process::{Fork, restore_default};
 
 /// A sandbox that this process has started. Dropping it ends the sandbox, and waits until nothing is left.
 pub struct Sandbox {
     running: Running,
-    _keeper: Keeper,
-}
-
-struct Keeper {
-    pid: Pid,
-    /// The keeper acts when this closes, which it also does if we are killed.
-    lifeline: Link,
+    _keeper: Tether,
 }
 
 /// Everything that can be decided before anything is made.
@@ -53,26 +44,19 @@ impl Sandbox {
     /// The caller must be root, and have one thread.
     pub fn start(spec: Spec) -> Result<Self> {
         let plan = Plan::new(spec)?;
-        restore_default(Signal::SIGCHLD).step("take over signals")?;
-        let (lifeline, theirs) = Link::pair()?;
-        let (end, guarded) = (theirs.descriptor(), plan.policy_file.guarded.clone());
-        let kept: Vec<_> = guarded.iter().map(AsFd::as_fd).chain([end.as_fd()]).collect();
-        let pid = Fork::keeping(&kept).run(|| keep(plan, &theirs)).step("start the keeper")?;
-        drop(kept);
-        drop((end, theirs));
-        let mut keeper = Keeper { pid, lifeline };
-        Ok(Self { running: keeper.lifeline.started("keeper")?, _keeper: keeper })
+        let guarded = plan.policy_file.guarded.clone();
+        let mut keeper =
+            Tether::start("keeper", &Vec::from_iter(guarded.iter().map(AsFd::as_fd)), |caller| {
+                let built = build::build(plan)?;
+                caller.send(&Result::<_>::Ok(&built.running)).step("reach the caller")?;
+                tend::tend(built, caller);
+                Ok(())
+            })?;
+        Ok(Self { running: keeper.started()?, _keeper: keeper })
     }
 
     pub fn running(&self) -> &Running {
         &self.running
-    }
-}
-
-impl Drop for Keeper {
-    fn drop(&mut self) {
-        self.lifeline.close();
-        while waitpid(self.pid, None) == Err(nix::Error::EINTR) {}
     }
 }
 
@@ -95,24 +79,6 @@ impl Plan {
         layout.hide_host_sockets()?;
         Ok(Self { spec, policy_file, policy, user, layout, agent, state_dir })
     }
-}
-
-fn keep(plan: Plan, lifeline: &Link) -> u8 {
-    let built = detach().and_then(|()| build::build(plan));
-    let told = lifeline.send(&built.as_ref().map(|built| &built.running));
-    match built {
-        Ok(built) if told.is_ok() => tend::tend(built, lifeline),
-        _ => {}
-    }
-    0
-}
-
-/// Leaves the caller's process group, so that a signal to that does not stop the cleaning up.
-fn detach() -> Result<()> {
-    SigSet::all().thread_block().step("block signals")?;
-    setsid().step("start a session")?;
-    let null = fs::File::options().read(true).write(true).open("/dev/null").step("open /dev/null")?;
-    dup2_stdin(&null).and_then(|()| dup2_stdout(&null)).step("let go of stdin and stdout")
 }
 
 /// Confines a child of the keeper, and has the kernel kill it if the keeper dies.

@@ -9,8 +9,8 @@ use super::refusal::Refusal;
 use crate::sandbox::rules::Target;
 use crate::sandbox::spec::{Credential, PLACEHOLDER};
 
-/// As most clients put it in a query.
-const ESCAPED_PLACEHOLDER: &str = "openshell%3Aresolve%3Aenv%3A";
+/// As clients put it in a query.
+const ESCAPED_PLACEHOLDERS: [&str; 2] = ["openshell%3Aresolve%3Aenv%3A", "openshell%3aresolve%3aenv%3a"];
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
@@ -18,7 +18,8 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b
 pub(super) fn attach(bound: &[&Credential], target: &Target, head: &mut Parts) -> Result<(), Refusal> {
     let uri = target.query().map_or(target.path().into(), |query| format!("{}?{query}", target.path()));
     let escape = |secret: &str| utf8_percent_encode(secret, RESERVED).to_string();
-    let uri = replace(&uri.replace(ESCAPED_PLACEHOLDER, PLACEHOLDER), bound, escape)?.unwrap_or(uri);
+    let unescaped = ESCAPED_PLACEHOLDERS.iter().fold(uri.clone(), |uri, it| uri.replace(it, PLACEHOLDER));
+    let uri = replace(&unescaped, bound, escape)?.unwrap_or(uri);
     head.uri = uri.parse().map_err(Refusal::malformed)?;
 
     for value in head.headers.values_mut() {

@@ -40,9 +40,11 @@ impl<'a> Admission<'a> {
         let most = routes.iter().map(|route| route.specificity()).max();
         let deciding: Vec<_> =
             routes.iter().filter(|route| Some(route.specificity()) == most).copied().collect();
-        if target.has_encoded_slash() && deciding.iter().any(|route| !route.endpoint.allow_encoded_slash) {
+        let takes_slash =
+            !deciding.is_empty() && deciding.iter().all(|route| route.endpoint.allow_encoded_slash);
+        if target.has_encoded_slash() && !takes_slash {
             return Err(
-                "request-target contains an encoded '/' (%2F), which needs allow_encoded_slash".into()
+                "request-target contains an encoded '/' (%2F), which needs `protocol` and `allow_encoded_slash`".into()
             );
         }
         Ok(Inspection { routes, deciding })

@@ -159,6 +159,7 @@ fn inspection(endpoint: &Section<Endpoint>, policy: &Policy) -> Checked {
         _ => [
             ("access", preset && endpoint.access != Access::Full),
             ("rules", rules),
+            ("allow_encoded_slash", endpoint.allow_encoded_slash),
             ("deny_rules", !endpoint.deny_rules.is_empty()),
             ("path", !endpoint.path.is_empty()),
             ("enforcement", endpoint.enforcement == Enforcement::Enforce && endpoint.access != Access::Full),
