@@ -11,7 +11,7 @@ use procfs::process::{FDTarget, Process, Status};
 use serde::{Deserialize, Serialize};
 
 use super::{Path, Row, mounts};
-use crate::fence::{Fence, Topology, locate};
+use crate::fence::{Fence, Origin, Topology, locate};
 use crate::proof::Verdict;
 use crate::sys::socket;
 use crate::text::Printable;
@@ -90,8 +90,9 @@ pub fn rows(fence: &Fence, host: &mut HostView) -> (Vec<Row>, Option<Confinement
     inside.extend(strays);
     inside.sort_unstable();
 
-    let statuses: Vec<_> =
-        inside.iter().filter_map(|&pid| Some((pid, process(pid)?.status().ok()?))).collect();
+    let pause = (fence.record.origin == Origin::Kubernetes).then(|| pause(&inside)).flatten();
+    let workload = inside.iter().filter(|&&pid| Some(pid) != pause);
+    let statuses: Vec<_> = workload.filter_map(|&pid| Some((pid, process(pid)?.status().ok()?))).collect();
     let fix = "end that process, or start it through the sandbox's supervisor";
     let rows = vec![
         Row::unless(
@@ -113,6 +114,16 @@ pub fn rows(fence: &Fence, host: &mut HostView) -> (Vec<Row>, Option<Confinement
             no_new_privs: statuses().all(|status| status.nonewprivs == Some(1)),
         });
     (rows, confinement)
+}
+
+/// The process that holds a pod's namespaces. containerd leaves it a container's default capabilities,
+/// which are out of the workload's reach unless the two share a PID namespace.
+fn pause(inside: &[u32]) -> Option<u32> {
+    let started = |&pid: &u32| Some((process(pid)?.stat().ok()?.starttime, pid));
+    let (_, oldest) = inside.iter().filter_map(started).min()?;
+    let is_alone =
+        inside.iter().all(|&pid| pid == oldest || namespace(pid, "pid") != namespace(oldest, "pid"));
+    (is_alone && process(oldest)?.exe().ok()?.as_os_str() == "/pause").then_some(oldest)
 }
 
 fn foreign_sockets(fence: &Fence, inside: &[u32]) -> Row {
