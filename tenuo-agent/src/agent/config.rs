@@ -208,7 +208,8 @@ impl Config {
 
     /// Makes relative paths start at the configuration's folder.
     fn anchor(&mut self, dir: &Path) {
-        let (mut paths, mut keys) = (vec![&mut self.openshell.policy_file], Vec::new());
+        let (mut paths, mut keys) =
+            (vec![&mut self.openshell.policy_file, &mut self.discovery.kubernetes.kubeconfig], Vec::new());
         if let Some(it) = &mut self.middleware {
             paths.extend([
                 &mut it.policy,

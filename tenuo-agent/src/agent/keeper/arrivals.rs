@@ -191,9 +191,10 @@ impl Keeper {
     }
 }
 
-/// A container has its cgroup to itself. A sandbox that was fenced by hand may share one.
+/// A container has its cgroup to itself. A sandbox that was fenced by hand may share one, and a pod
+/// keeps its own when the kubelet gives it a new namespace.
 fn is_empty(fence: &Fence) -> bool {
-    if fence.record.origin == Origin::Command {
+    if matches!(fence.record.origin, Origin::Command | Origin::Kubernetes) {
         fence.processes().is_empty()
     } else {
         fence.neighbours().is_empty()

@@ -24,9 +24,12 @@ impl Default for Config {
 }
 
 impl Config {
-    pub(super) fn is_on(&self) -> bool {
-        !self.namespaces.is_empty()
-            && (self.kubeconfig.is_some() || env::var_os("KUBERNETES_SERVICE_HOST").is_some())
+    /// What `status` calls the API server; `None` if there is none to watch.
+    pub(super) fn address(&self) -> Option<String> {
+        let kubeconfig = self.kubeconfig.as_ref().map(|path| path.display().to_string());
+        kubeconfig
+            .or_else(|| env::var("KUBERNETES_SERVICE_HOST").ok())
+            .filter(|_| !self.namespaces.is_empty())
     }
 
     pub(super) fn node(&self) -> String {

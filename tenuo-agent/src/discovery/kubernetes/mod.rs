@@ -29,10 +29,11 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
 /// Starts watching, if this is a pod or a kubeconfig is given.
 pub fn start(config: &Config, changes: &UnboundedSender<Change>) {
-    if config.is_on() {
+    if let Some(address) = config.address() {
         let pods = Pods::new(config.node(), changes.clone());
-        let (config, changes) = (config.clone(), changes.clone());
-        tokio::spawn(Watch { config, changes, pods, address: "the API server".into(), state: None }.run());
+        tokio::spawn(
+            Watch { config: config.clone(), changes: changes.clone(), pods, address, state: None }.run(),
+        );
     }
 }
 
@@ -76,7 +77,6 @@ impl Watch {
 
     async fn follow(&mut self) -> Result<Infallible, Error> {
         let connection = api::connection(&self.config).await?;
-        self.address = connection.cluster_url.to_string();
         let mut cgroups = PodCgroups::watch()?;
         let mut events = api::watch(connection, &self.config)?;
         let mut cluster = Cluster::new(self.config.namespaces.clone(), events.len());

@@ -34,7 +34,8 @@ struct Run {
     place: Option<Place>,
     /// The control channel's port, once the pod is fenced.
     port: Option<u16>,
-    told: Option<Plan>,
+    /// With the pid, since the first one seen may be a helper of the runtime that soon ends.
+    told: Option<(Plan, Option<u32>)>,
 }
 
 struct Place {
@@ -133,13 +134,14 @@ impl Pods {
         };
         run.place = place.or(run.place);
         let plan = run.plan(cluster.channel(&run.pair));
-        if run.told.as_ref() != Some(&plan)
+        let news = Some((plan.clone(), run.place.as_ref().map(|place| place.pid)));
+        if run.told != news
             && let Some(sighting) = run.sighting(&plan, cgroup.map(|(path, _)| path), seen_at)
         {
             self.send(Change::Present(Box::new(sighting)));
-            run.told = Some(plan.clone());
+            run.told = news.clone();
         }
-        let is_told = run.told.as_ref() == Some(&plan);
+        let is_told = run.told == news;
         self.runs.insert(uid.into(), run);
         is_settled && is_told && plan != NO_ROUTE
     }
