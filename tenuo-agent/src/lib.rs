@@ -10,6 +10,7 @@ pub mod clock;
 pub mod confine;
 pub mod demo;
 pub mod discovery;
+pub mod enrol;
 pub mod fence;
 pub mod holder;
 pub mod hop_by_hop;

@@ -19,6 +19,7 @@ mod output;
 mod policy;
 mod policy_audit;
 mod preflight;
+mod prepare_node;
 mod progress;
 mod prove;
 mod provision;
@@ -104,6 +105,8 @@ enum Command {
     Completions(manual::Completions),
     /// Write the man pages
     ManPages(manual::ManPages),
+    /// In a Kubernetes pod: label the node with preflight's result, and enrol its key
+    PrepareNode(prepare_node::Args),
     /// Run a command in an embedded sandbox, under an OpenShell policy
     Exec(Box<exec::Args>),
 }
@@ -147,6 +150,7 @@ fn dispatch(command: Command) -> Outcome {
         Command::Preflight(args) => preflight::run(args),
         Command::Completions(args) => manual::completions(args),
         Command::ManPages(args) => manual::man_pages(args),
+        Command::PrepareNode(args) => prepare_node::run(args),
         Command::Exec(args) => exec::run(*args),
         Command::Demo(args) => demo::run(args),
     }

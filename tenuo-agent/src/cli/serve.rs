@@ -1,6 +1,7 @@
 //! `tenuo-agent serve`
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::net::TcpListener;
@@ -11,12 +12,14 @@ use crate::audit::{self, Log, Writer};
 use crate::authority::OpenError;
 use crate::authority::gate::{Gate, Gating};
 use crate::middleware::{self, Options, ServeError, Server};
+use crate::proof::nodes::Nodes;
 use crate::proof::store::Store;
 use crate::proof::{Intake, Strictness, relay};
 use crate::valkey::Connection;
 use crate::{keys, paths};
 
 #[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("nodes").multiple(true)))]
 pub struct Args {
     /// Where /live, /ready and /metrics are served
     #[arg(long, value_name = "IP:PORT", default_value_t = middleware::DEFAULT_ADMIN_LISTEN)]
@@ -25,9 +28,14 @@ pub struct Args {
     options: Options,
     /// Allow a call only under a proof from the node with this public key, or its file; repeatable
     #[arg(long, value_name = "KEY", help_heading = "Proofs from node agents, through the replay store")]
+    #[arg(group = "nodes")]
     node_key: Vec<String>,
+    /// As --node-key, for each file in this folder, which is read again every second
+    #[arg(long, value_name = "DIR", group = "nodes")]
+    #[arg(help_heading = "Proofs from node agents, through the replay store")]
+    node_key_dir: Option<PathBuf>,
     /// What an unknown policy part of a proof does
-    #[arg(long, value_enum, default_value_t, requires = "node_key", ignore_case = true)]
+    #[arg(long, value_enum, default_value_t, requires = "nodes", ignore_case = true)]
     #[arg(help_heading = "Proofs from node agents, through the replay store")]
     gate: Strictness,
 }
@@ -35,7 +43,9 @@ pub struct Args {
 pub fn run(args: Args) -> Outcome {
     let listen = args.options.listen;
     let mut config = args.options.config(&paths::state_dir()).or_usage()?;
-    let (nodes, gate) = (keys::public_arguments(&args.node_key).or_usage()?, Gate::new());
+    let nodes = Nodes { keys: keys::public_arguments(&args.node_key).or_usage()?, dir: args.node_key_dir };
+    nodes.read().1.or_usage()?;
+    let gate = Gate::new();
     let proofs = Arc::new(Store::beside(&config.authority.receipt_log));
     let relay = config.authority.valkey.clone().filter(|_| !nodes.is_empty());
     if !nodes.is_empty() {
@@ -64,10 +74,10 @@ pub fn run(args: Args) -> Outcome {
         server.observe(move |decision| events.send(audit::decided(decision)));
         if let Some(settings) = relay {
             let store = Connection::open(&settings).await.or_unknown()?;
-            for node in nodes {
+            tokio::spawn(nodes.keep(move |node| {
                 let intake = Intake::new(&gate, proofs.clone(), args.gate);
-                tokio::spawn(relay::follow(store.clone(), settings.key_prefix.clone(), node, intake));
-            }
+                relay::follow(store.clone(), settings.key_prefix.clone(), node, intake)
+            }));
         }
         let authority = server.authority().clone();
         if let Err(problem) = authority.readiness() {

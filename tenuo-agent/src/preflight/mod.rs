@@ -73,6 +73,17 @@ fn untried(names: &[&str], problem: &str) -> Vec<Check> {
 }
 
 impl Report {
+    /// A file for Node Feature Discovery's `local` source.
+    pub fn node_labels(&self) -> String {
+        const PREFIX: &str = "feature.node.kubernetes.io/tenuo-agent";
+        format!(
+            "{PREFIX}.ready={}\n{PREFIX}.landlock-abi={}\n{PREFIX}.seccomp-listener-mode={}\n",
+            self.ready,
+            self.landlock_abi.unwrap_or(0),
+            self.seccomp_listener_mode,
+        )
+    }
+
     pub fn worst(&self) -> Status {
         self.checks.iter().map(|check| check.status).max().unwrap_or(Status::Unknown)
     }

@@ -3,6 +3,7 @@
 mod claims;
 mod intake;
 pub mod kernel;
+pub mod nodes;
 pub mod policy;
 pub mod relay;
 mod signed;

@@ -60,7 +60,7 @@ fn reaches_its_own_supervisor_only(cni_plugin: &str) {
     successor.does(&format!("talk {own}:5500"));
     workload.does("talking");
     supervisor.does("talking");
-    assert_eq!(listed(&lab)[0]["counters"]["denied"], 0, "a packet of the control channel was dropped");
+    assert_eq!(listed(&lab)[0]["denied"], 0, "a packet of the control channel was dropped");
 
     for command in &others {
         assert_eq!(workload.tries(command), "ECONNREFUSED", "{command}");
@@ -68,6 +68,10 @@ fn reaches_its_own_supervisor_only(cni_plugin: &str) {
     eventually("the attempts' events", || (counted(&lab, "a") == others.len() as u64).then_some(()));
     assert_eq!(enter(&cluster, "stranger").tries(&format!("tcp {own}:5500")), "TimedOut");
     supervisor.does("tcp 192.0.2.1:6443");
+
+    // Unlike OpenShell's, this workload keeps a container's default capabilities, as its pause process does.
+    let proof = lab.agent("prove a").run().expect_status(1).stdout;
+    assert!(proof.contains("(probe) has NET_RAW") && !proof.contains("(pause)"), "{proof}");
 
     // The first supervisor's address may go to any pod now, so it is closed.
     cluster.kubectl("delete pod first").run().ok();
@@ -121,10 +125,12 @@ fn a_pod_whose_namespace_is_made_anew_is_fenced_anew() {
     cluster.running("a");
     let before = fenced(&lab, "a", &[SERVICE, &first]);
 
-    let holder = nix::unistd::Pid::from_raw(before["pid"].as_i64().unwrap().try_into().unwrap());
-    nix::sys::signal::kill(holder, nix::sys::signal::SIGKILL).unwrap();
+    let cgroup = tenuo_agent::sys::cgroup::mount_point().unwrap().join(before["cgroup"].as_str().unwrap());
+    fs::write(cgroup.join("cgroup.kill"), "1").unwrap();
     patiently("a new fence", || matches!(&listed(&lab)[..], [only] if only["netns"] != before["netns"]));
-    patiently("the new container", || enter(&cluster, "a").tries("tcp 192.0.2.1:6443") == "ECONNREFUSED");
+    patiently("the new container", || {
+        cluster.kubectl("exec a -- /probe").arg("tcp 192.0.2.1:6443").run().stdout == "ECONNREFUSED\n"
+    });
 }
 
 #[test]
@@ -214,10 +220,7 @@ fn an_api_server_that_is_absent_or_restarts_is_caught_up_with() {
 }
 
 fn run(lab: &Lab, settings: &str) -> Background {
-    let config = format!(
-        "[discovery.kubernetes]\nkubeconfig = {:?}\nnode = 'node'\n{settings}",
-        lab.path("admin.json")
-    );
+    let config = format!("[discovery.kubernetes]\nkubeconfig = 'admin.json'\nnode = 'node'\n{settings}",);
     lab.write("agent.toml", config);
     lab.agent("run --config agent.toml").start()
 }

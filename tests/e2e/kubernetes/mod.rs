@@ -1,5 +1,6 @@
 //! Pod discovery and the Helm chart, on a real one-node cluster inside a lab.
 
+mod chart;
 mod cluster;
 mod discovery;
 mod node;

@@ -20,7 +20,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn start(lab: &Lab, cni_plugin: &str, programs: &[(&str, PathBuf)]) -> Self {
+    pub fn start(lab: &Lab, cni_plugin: &str, programs: &[(String, PathBuf)]) -> Self {
         write_image(lab, programs);
         let ipam = json!({"type": "host-local", "subnet": "10.244.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]});
         let plugin = json!({"type": cni_plugin, "isGateway": true, "ipam": ipam});
@@ -69,18 +69,19 @@ impl Node {
 }
 
 /// Writes `image.tar` as `docker save` would.
-fn write_image(lab: &Lab, programs: &[(&str, PathBuf)]) {
-    for (name, from) in [("probe", tools::probe())].iter().chain(programs) {
+fn write_image(lab: &Lab, programs: &[(String, PathBuf)]) {
+    for (name, from) in [("probe".into(), tools::probe())].iter().chain(programs) {
         let to = lab.path("root").join(name);
         fs::create_dir_all(to.parent().unwrap()).unwrap();
         fs::copy(from, to).unwrap();
     }
+    fs::hard_link(lab.path("root/probe"), lab.path("root/pause")).unwrap();
     lab.command("tar").args(["-cf", "layer.tar", "-C", "root", "."]).run().ok();
     let digest = &lab.command("sha256sum").arg("layer.tar").run().ok().stdout[..64];
     let config = json!({
         "os": "linux",
         "architecture": if cfg!(target_arch = "x86_64") { "amd64" } else { "arm64" },
-        "config": {"Entrypoint": ["/probe", "stay"]},
+        "config": {"Entrypoint": ["/pause", "stay"]},
         "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{digest}")]},
     });
     lab.write("config.json", config.to_string());

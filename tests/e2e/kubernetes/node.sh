@@ -11,7 +11,6 @@ fi
 cgroups=$(awk '$2 ~ "^/sys/fs/cgroup" { print $2, $3, $4 }' /proc/self/mounts)
 umount --lazy /sys
 mount -t sysfs sysfs /sys
-mount -t bpf bpf /sys/fs/bpf
 echo "$cgroups" | while read -r dir type options; do
     mkdir -p "$dir"
     mount -t "$type" -o "rw${options#r[ow]}" "$type" "$dir"
