@@ -82,6 +82,9 @@ impl Relay {
             .connect_timeout(CONNECT_TIMEOUT);
         if upstream.is_loopback() {
             client = client.no_proxy();
+        } else if upstream.0.scheme() == "http" {
+            // OpenShell closes a plain connection after one request without saying so, and a call sent on it is lost.
+            client = client.pool_max_idle_per_host(0);
         }
         let signer = signer.map(|(holder, check)| (Arc::new(holder), check));
         Ok(Self { upstream, client: client.build()?, signer })
