@@ -29,7 +29,7 @@ pub struct ProveArgs {
     /// The sandbox's effective OpenShell policy [default: ask the `openshell` CLI]
     #[arg(long, value_name = "FILE")]
     openshell_policy: Option<PathBuf>,
-    /// The sandbox's name in OpenShell [default: the one that the agent saw]
+    /// The sandbox's name in OpenShell, or WORKSPACE/NAME [default: the one that the agent saw]
     #[arg(long, value_name = "NAME", conflicts_with = "openshell_policy")]
     name: Option<String>,
     /// The trust policy, which says what is protected [default: the agent's; else every MCP endpoint is]

@@ -12,6 +12,7 @@ use super::policy::{InvalidPolicy, Policy};
 
 /// A sandbox decides how much a command in it prints, so there is a limit.
 const MAX_OUTPUT_BYTES: u64 = 64 << 20;
+const DEFAULT_WORKSPACE: &str = "default";
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug)]
@@ -51,8 +52,12 @@ impl Cli {
     }
 
     /// A sandbox's effective policy, with its providers' rules. Its lines are those of the export.
+    ///
+    /// `sandbox` is a name from [`full_name`].
     pub async fn policy(&self, sandbox: &str) -> Result<Policy, CliError> {
+        let (workspace, sandbox) = sandbox.split_once('/').unwrap_or((DEFAULT_WORKSPACE, sandbox));
         let mut command = self.command();
+        command.env("OPENSHELL_WORKSPACE", workspace);
         command.args(["policy", "get", "--full", "-o", "json", "--", sandbox]);
         Ok(Policy::parse(&capture(command, &[], TIMEOUT).await?.success()?)?)
     }
@@ -61,6 +66,14 @@ impl Cli {
         let mut command = Command::new(&self.program);
         command.args(self.gateway_endpoint.iter().flat_map(|endpoint| ["--gateway-endpoint", endpoint]));
         command
+    }
+}
+
+/// Names repeat across workspaces, so outside the default one a sandbox goes by `WORKSPACE/NAME`.
+pub fn full_name(workspace: Option<&str>, name: &str) -> String {
+    match workspace {
+        None | Some("" | DEFAULT_WORKSPACE) => name.into(),
+        Some(workspace) => format!("{workspace}/{name}"),
     }
 }
 

@@ -8,6 +8,7 @@ use crate::agent::sandbox::{Guarded, Sandbox, State};
 use crate::agent::{findings, links};
 use crate::discovery::{Change, Layout, Runtime, RuntimeState, Sighting, Target};
 use crate::fence::{self, Fence, Origin, Plan, Record};
+use crate::openshell::cli::full_name;
 use crate::text::{Printable, error_chain};
 
 const DORMANT_RETRY: Duration = Duration::from_secs(5);
@@ -62,7 +63,8 @@ impl Keeper {
     }
 
     fn present(&mut self, sighting: Sighting) {
-        let Sighting { key, id, origin, name, seen_at, layout, .. } = sighting;
+        let Sighting { key, id, origin, name, workspace, seen_at, layout } = sighting;
+        let name = name.map(|name| full_name(workspace.as_deref(), &name));
         let netns = if let Layout::Known(target) = &layout { target.netns.cookie().ok() } else { None };
         let adopted =
             self.find(|it| it.key.is_none() && it.id == id && netns.is_some() && it.netns() == netns);
