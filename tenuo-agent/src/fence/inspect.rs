@@ -15,7 +15,7 @@ use super::links::{self, Link, Reach};
 use super::record::{FencedLink, Record};
 use super::tc::{self, HostEnd, TcKind};
 use super::{Fences, locate, lock};
-use crate::sys::cgroup;
+
 use crate::sys::netns::NetNs;
 use crate::text::Printable;
 
@@ -251,7 +251,8 @@ impl Fence {
 
     /// The processes in the workload's cgroup, whichever namespace they are in.
     pub fn neighbours(&self) -> Vec<u32> {
-        locate::in_cgroup(&cgroup::mount_point().unwrap_or_default().join(&self.record.cgroup))
+        // Not by its path, which a restarted container takes again.
+        locate::in_cgroup(&locate::fd_path(&self.cgroup))
     }
 
     /// The processes in both the workload's cgroup and its namespace.
