@@ -4,12 +4,10 @@ use std::io;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use rtnetlink::sys::protocols::NETLINK_ROUTE;
-use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, SocketAddr, TokioSocket};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::keeper::{Message, Serial};
+use crate::sys::link_events::LinkEvents;
 use crate::sys::netns::NetNs;
 
 /// A workload that can change its links must not be able to keep the keeper busy.
@@ -21,14 +19,11 @@ pub fn watch(
     serial: Serial,
     inbox: mpsc::Sender<Message>,
 ) -> io::Result<AbortOnDropHandle<()>> {
-    let mut socket = netns.visit(|| TokioSocket::new(NETLINK_ROUTE))??;
-    socket.socket_mut().bind(&SocketAddr::new(0, libc::RTMGRP_LINK as u32))?;
+    let events = LinkEvents::subscribe(netns)?;
     Ok(AbortOnDropHandle::new(tokio::spawn(async move {
         while inbox.send(Message::LinksChanged(serial)).is_ok() {
             tokio::time::sleep(PAUSE).await;
-            // The keeper reads the links itself, so the notices, and whether some were lost, do not matter.
-            let _ = socket.recv_from_full().await;
-            while socket.recv_from_full().now_or_never().is_some() {}
+            events.changed().await;
         }
     })))
 }

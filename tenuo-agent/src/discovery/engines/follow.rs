@@ -104,7 +104,7 @@ impl Follower {
             } else if looks >= FREE_LOOKS {
                 tokio::time::sleep(PAUSE).await;
             }
-            events.changed().await?;
+            events.changed().await;
             self.seen_at = Instant::now();
         }
         Ok(())
