@@ -32,6 +32,12 @@ impl Lab {
         fs::set_permissions(lab.dir(), fs::Permissions::from_mode(0o755)).unwrap();
         fs::create_dir(lab.path("bpf")).unwrap();
         mount(Some("bpf"), &lab.path("bpf"), Some("bpf"), MsFlags::empty(), none).unwrap();
+        // An agent with the default configuration must not find, and fence, the machine's own sandboxes.
+        for socket in ["/run/docker.sock", "/run/podman/podman.sock"] {
+            if Path::new(socket).exists() {
+                mount(Some("/dev/null"), socket, none, MsFlags::MS_BIND, none).unwrap();
+            }
+        }
         lab
     }
 
