@@ -2,6 +2,7 @@
 
 mod agent;
 mod caller;
+mod engine;
 pub mod intruder;
 mod lab;
 mod process;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 
 pub use agent::Agent;
 pub use caller::Caller;
+pub use engine::{Brand, Engine};
 pub use lab::Lab;
 pub use process::{Background, Ran, Run};
 pub use wire::Wire;

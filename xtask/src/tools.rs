@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::host;
+use crate::{debian, host};
 
 const KUBERNETES: &[&str] = &[
     "kubernetes-server=1.34.3",
@@ -35,6 +35,15 @@ pub fn install(sh: &Shell, full: bool) -> Result<()> {
         host::need(sh, &[("chromium", "chromium")])?;
         conda(sh, "javascript", &["deno=2.8.0", "nodejs=24"])?;
         conda(sh, "valkey", &["valkey-server=9.1.0"])?;
+        conda(sh, "podman", &["podman=5.8.2"])?;
+        debian::root(sh, "docker", &["docker.io"])?;
+        // Docker's resolver needs it inside each container's namespace.
+        host::need(sh, &[("iptables", "iptables")])?;
+        debian::root(
+            sh,
+            "image",
+            &["coreutils", "curl", "dash", "bash", "iproute2", "nftables", "util-linux"],
+        )?;
     }
     Ok(())
 }

@@ -63,6 +63,8 @@ fn run(words: &[&str], kept: &mut Vec<Socket>) -> io::Result<()> {
         ["keep-tcp", to] => TcpStream::connect(at(to)).map(|stream| kept.push(stream.into())),
         ["send-kept"] => kept.iter().try_for_each(|socket| socket.send(PAYLOAD).map(drop)),
         ["listen", on] => TcpListener::bind(at(on)).map(|listener| kept.push(listener.into())),
+        // Sends the payload to whoever connects, for ever.
+        ["greet", on] => TcpListener::bind(at(on))?.incoming().try_for_each(|peer| peer?.write_all(PAYLOAD)),
         // Sends `count` datagrams, spread over `ports` ports, whatever becomes of them.
         ["flood", count, ports, to] => {
             let (socket, to, ports) = (udp(at(to))?, at(to), ports.parse::<u64>().unwrap());
