@@ -62,6 +62,17 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- include "tenuo.labels" $me | nindent 14 }}
+      {{- if not .Values.valkey.existingSecret }}
+      # `serve` exits without its store, and `helm --wait` takes that for a failed install.
+      initContainers:
+        - name: await-valkey
+          image: {{ quote .Values.valkey.image }}
+          command: [valkey-cli, --tls, --cacert, /valkey/ca.crt, -t, "60", -h, {{ include "tenuo.host" (list . "valkey") }}, ping]
+          {{- include "tenuo.plainContainer" . | nindent 10 }}
+          resources: {{ toJson .Values.middleware.resources }}
+          volumeMounts:
+            - {name: valkey, mountPath: /valkey, readOnly: true}
+      {{- end }}
       containers:
         - name: middleware
           image: {{ include "tenuo.image" . }}

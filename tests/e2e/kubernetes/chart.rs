@@ -57,6 +57,7 @@ fn programs(lab: &Lab) -> Vec<(String, PathBuf)> {
     let linked = lab.command("ldd").arg(&valkey).run().ok().stdout;
     let mut files =
         vec![("usr/bin/tenuo-agent".into(), tools::agent()), ("usr/bin/valkey-server".into(), valkey)];
+    files.push(("usr/bin/valkey-cli".into(), tools::installed("valkey/bin/valkey-cli")));
     for library in linked.split_whitespace().filter(|word| word.starts_with('/')) {
         let name = library.rsplit('/').next().unwrap();
         let place = if name.starts_with("ld-") { library[1..].into() } else { format!("usr/lib/{name}") };
