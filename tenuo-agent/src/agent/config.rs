@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::config_line;
 use crate::authority::policy::{PolicyFile, PolicySource};
 use crate::confine::User;
 use crate::fence::Mode;
 use crate::middleware::{self, OptionError, Options};
+use crate::openshell::cli::Cli;
 use crate::proof::Strictness;
 use crate::userfile::{self, FileError};
 use crate::valkey::ValkeySettings;
@@ -68,8 +70,10 @@ impl Default for Config {
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct OpenShell {
-    /// OpenShell's CLI. It is run as root, with root's gateway settings.
+    /// OpenShell's CLI.
     pub command: String,
+    /// The account that the CLI runs as, with that account's gateway settings. By default it is the agent's own.
+    pub user: Option<String>,
     /// Passed to the CLI as --gateway-endpoint.
     pub gateway_endpoint: Option<String>,
     /// Audit this file for every sandbox, and do not ask the CLI.
@@ -82,10 +86,28 @@ impl Default for OpenShell {
     fn default() -> Self {
         Self {
             command: "openshell".into(),
+            user: None,
             gateway_endpoint: None,
             policy_file: None,
             middleware_name: middleware::NAME.into(),
         }
+    }
+}
+
+impl OpenShell {
+    pub fn cli(&self) -> Result<Cli, ConfigError> {
+        let find = |name: &String| {
+            nix::unistd::User::from_name(name.trim())
+                .ok()
+                .flatten()
+                .ok_or_else(|| ConfigError::CliUser(name.clone()))
+        };
+        let user = self.user.as_ref().map(find).transpose()?;
+        Ok(Cli {
+            program: self.command.clone().into(),
+            gateway_endpoint: self.gateway_endpoint.clone(),
+            user,
+        })
     }
 }
 
@@ -145,8 +167,12 @@ impl Publish {
 pub enum ConfigError {
     #[error(transparent)]
     File(#[from] FileError),
-    #[error("{path} is not a valid configuration")]
-    Syntax { path: PathBuf, source: toml::de::Error },
+    #[error("{path} is not a valid configuration\n{message}")]
+    Syntax { path: PathBuf, message: String },
+    #[error("{path} cannot be used, at line {line}")]
+    At { path: PathBuf, line: usize, source: Box<ConfigError> },
+    #[error("user = {0:?} names no account; give the one that runs the gateway, or remove the line")]
+    CliUser(String),
     #[error(
         "[middleware] cannot be used; its keys are named like these flags, as in tls_cert for --tls-cert"
     )]
@@ -168,18 +194,45 @@ impl Config {
         let Some(path) = path.or(default) else { return Ok(Self::default()) };
         let path =
             std::path::absolute(path).map_err(|source| FileError::Read { path: path.into(), source })?;
-        let text = userfile::read_text(&path, MAX_BYTES)?;
-        let mut config: Self =
-            toml::from_str(&text).map_err(|source| ConfigError::Syntax { path: path.clone(), source })?;
-        config.anchor(crate::statefile::folder_of(&path));
-        Ok(Self { path: Some(path), ..config })
+        Self::parse(&path, &userfile::read_text(&path, MAX_BYTES)?)
+    }
+
+    /// The configuration that `text` is at the absolute `path`.
+    pub fn parse(path: &Path, text: &str) -> Result<Self, ConfigError> {
+        let mut config: Self = toml::from_str(text).map_err(|error| ConfigError::Syntax {
+            path: path.into(),
+            message: config_line::without_passwords(&error.to_string()),
+        })?;
+        config.anchor(crate::statefile::folder_of(path));
+        Ok(Self { path: Some(path.into()), ..config })
     }
 
     /// Reads every file that the configuration names, and changes nothing.
     pub fn check(&self) -> Result<(), ConfigError> {
-        self.middleware_user()?;
-        self.publish.as_ref().map(Publish::settings).transpose()?;
-        self.middleware.clone().map(|options| options.config(Path::new(""))).transpose()?;
+        self.middleware_user().map_err(self.at("user"))?;
+        self.openshell.cli().map_err(self.at("openshell"))?;
+        self.publish.as_ref().map(Publish::settings).transpose().map_err(self.at("publish"))?;
+        let middleware = self.middleware.clone().map(|options| options.config(Path::new("")));
+        middleware.transpose().map_err(ConfigError::from).map_err(self.at("middleware"))?;
+        self.check_trust().map_err(self.at(if self.middleware.is_some() { "middleware" } else { "publish" }))
+    }
+
+    /// Adds the line to an error about the top-level `key`.
+    fn at(&self, key: &'static str) -> impl FnOnce(ConfigError) -> ConfigError {
+        move |error| {
+            let place = self.path.clone().and_then(|path| {
+                let (text, complaint) =
+                    (userfile::read_text(&path, MAX_BYTES).ok()?, crate::text::error_chain(&error));
+                Some((config_line::find(&path, &text, key, &complaint.0)?, path))
+            });
+            match place {
+                Some((line, path)) => ConfigError::At { path, line, source: error.into() },
+                None => error,
+            }
+        }
+    }
+
+    fn check_trust(&self) -> Result<(), ConfigError> {
         if let Some(source) = self.trust()? {
             let file = PolicyFile::read(&source.path)?;
             source.signing_key.as_ref().map(|key| file.verify(key)).transpose()?;

@@ -6,6 +6,7 @@
 mod admin;
 mod child;
 pub mod config;
+mod config_line;
 pub mod confined;
 mod findings;
 mod keeper;

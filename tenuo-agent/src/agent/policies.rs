@@ -15,7 +15,6 @@ use super::config::{Config, OpenShell};
 use super::keeper::{Message, Serial};
 use super::sandbox::Sandbox;
 use crate::authority::policy::{self as trust, LivePolicy, signature_path};
-use crate::openshell::cli::Cli;
 use crate::openshell::policy::Policy;
 use crate::proof::policy::Protected;
 use crate::proof::{PolicyPart, Verdict};
@@ -198,10 +197,7 @@ pub async fn fetch(
     }
     let name =
         name.ok_or("no OpenShell policy was given, and the sandbox has no name to ask OpenShell for one")?;
-    let cli = Cli {
-        program: openshell.command.clone().into(),
-        gateway_endpoint: openshell.gateway_endpoint.clone(),
-    };
+    let cli = openshell.cli().map_err(|error| failed(&error))?;
     let policy = timeout(CLI_TIMEOUT, cli.policy(name)).await.map_err(|error| failed(&error))?;
     Ok((format!("the effective policy of {name}, from OpenShell"), policy.map_err(|error| failed(&error))?))
 }

@@ -23,7 +23,11 @@ pub struct RemoteArgs {
 
 impl RemoteArgs {
     pub fn reach(&self, sandbox: &str) -> Remote {
-        let cli = Cli { program: self.openshell.clone(), gateway_endpoint: self.gateway_endpoint.clone() };
+        let cli = Cli {
+            program: self.openshell.clone(),
+            gateway_endpoint: self.gateway_endpoint.clone(),
+            user: None,
+        };
         Remote::new(sandbox, cli, &self.sandbox_agent)
     }
 }

@@ -13,13 +13,16 @@ use crate::fence::{Origin, Topology};
 use crate::sandbox_id::SandboxId;
 use crate::sys::netns::NetNs;
 
-/// The `[discovery]` table of the configuration.
+/// Where sandboxes are looked for.
 #[derive(Clone, Debug, Deserialize, schemars::JsonSchema)]
 #[schemars(rename = "Discovery")]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
+    /// OpenShell's workload pods on this node. It is on in a pod, or with a kubeconfig.
     pub kubernetes: kubernetes::Config,
+    /// Docker's sockets. The default is /run/docker.sock, and an empty list turns Docker off.
     pub docker: Vec<engines::Socket>,
+    /// Podman's sockets. The default is /run/podman/podman.sock, and an empty list turns Podman off.
     pub podman: Vec<engines::Socket>,
 }
 

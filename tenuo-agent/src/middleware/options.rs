@@ -7,6 +7,9 @@ use std::time::Duration;
 
 use clap::Parser;
 use clap::builder::BoolishValueParser;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
 
 use super::{Config, Credentials, DEFAULT_AUDIENCE, Security, ServeError};
 use crate::authority::{self, Settings};
@@ -136,6 +139,10 @@ pub enum OptionError {
     Key(#[from] KeyError),
     #[error(transparent)]
     Store(#[from] InvalidStore),
+    #[error(
+        "cannot use the TLS certificate {certificate} with {key}; give a PEM chain and its unencrypted PEM key"
+    )]
+    Identity { certificate: PathBuf, key: PathBuf },
 }
 
 impl Options {
@@ -189,9 +196,14 @@ impl Options {
             }
             (true, None, None, None, None) => Ok(Security::InsecureDev),
             (false, Some(certificate), Some(key), Some(gateway_key), Some(gateway_id)) => {
+                let certificate_pem: Vec<u8> = userfile::read_text(certificate, MAX_PEM_BYTES)?.into();
+                let key_pem: Vec<u8> = userfile::read_text(key, MAX_PEM_BYTES)?.into();
+                if !is_identity(&certificate_pem, &key_pem) {
+                    return Err(OptionError::Identity { certificate: certificate.clone(), key: key.clone() });
+                }
                 Ok(Security::Tls(Box::new(Credentials {
-                    certificate_pem: userfile::read_text(certificate, MAX_PEM_BYTES)?.into(),
-                    key_pem: userfile::read_text(key, MAX_PEM_BYTES)?.into(),
+                    certificate_pem,
+                    key_pem,
                     gateway_key: keys::read_public(gateway_key)?,
                     gateway_id: gateway_id.trim().into(),
                     key_id: self.openshell_jwt_key_id.as_deref().map(|id| id.trim().into()),
@@ -203,4 +215,11 @@ impl Options {
             )),
         }
     }
+}
+
+/// Tried before the server starts, so that a reload with a bad pair is refused.
+fn is_identity(certificate_pem: &[u8], key_pem: &[u8]) -> bool {
+    let chain = CertificateDer::pem_slice_iter(certificate_pem).collect::<Result<Vec<_>, _>>();
+    let (Ok(chain), Ok(key)) = (chain, PrivateKeyDer::from_pem_slice(key_pem)) else { return false };
+    CertifiedKey::from_der(chain, key, &rustls::crypto::aws_lc_rs::default_provider()).is_ok()
 }

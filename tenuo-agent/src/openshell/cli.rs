@@ -19,11 +19,13 @@ pub const TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Cli {
     pub program: OsString,
     pub gateway_endpoint: Option<String>,
+    /// Whose gateway settings to use, if not ours. The command then runs as that account.
+    pub user: Option<nix::unistd::User>,
 }
 
 impl Default for Cli {
     fn default() -> Self {
-        Self { program: "openshell".into(), gateway_endpoint: None }
+        Self { program: "openshell".into(), gateway_endpoint: None, user: None }
     }
 }
 
@@ -65,6 +67,11 @@ impl Cli {
     fn command(&self) -> Command {
         let mut command = Command::new(&self.program);
         command.args(self.gateway_endpoint.iter().flat_map(|endpoint| ["--gateway-endpoint", endpoint]));
+        if let Some(user) = &self.user {
+            // The agent's own variables can hold a store's password.
+            command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "PATH"));
+            command.uid(user.uid.as_raw()).gid(user.gid.as_raw()).env("HOME", &user.dir).current_dir("/");
+        }
         command
     }
 }
