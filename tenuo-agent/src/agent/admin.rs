@@ -1,8 +1,11 @@
 //! The agent's `/live`, `/ready` and `/metrics`, which take in the middleware's.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
@@ -26,6 +29,8 @@ pub async fn serve(
     health: Receiver<Health>,
     events: Arc<Writer>,
 ) {
+    let totals = Arc::<Totals>::default();
+    tokio::spawn(totals.clone().follow(status.clone()));
     let mut trouble = Trouble::new("serving /ready and /metrics");
     loop {
         let (for_ready, for_metrics) = (status.clone(), (status.clone(), health.clone(), events.clone()));
@@ -33,16 +38,20 @@ pub async fn serve(
             None => Err("the agent is starting".into()),
             Some(agent) => agent.middleware.as_ref().and_then(|it| it.problem.clone()).map_or(Ok(()), Err),
         };
+        let (totals, is_ready) = (totals.clone(), ready.clone());
         let metrics = move || {
-            let (status, health, events) = &for_metrics;
+            let middleware = for_metrics.1.borrow().metrics.clone();
+            let (status, _, events) = &for_metrics;
             let (mut registry, mut page) = (Registry::default(), String::new());
             registry.register_collector(Box::new(Figures {
                 status: status.borrow().clone(),
-                lost: events.lost(),
+                lost: events.lost() + totals.unrecorded.load(Relaxed),
+                denied: totals.denied.load(Relaxed),
+                is_ready: middleware.is_empty().then(|| is_ready().is_ok()),
             }));
             // Writing to a string cannot fail.
             let _ = text::encode(&mut page, &registry);
-            health.borrow().metrics.trim_end_matches("# EOF\n").to_owned() + &page
+            middleware.trim_end_matches("# EOF\n").to_owned() + &page
         };
         let serve = async {
             let listener = tokio::net::TcpListener::from_std(middleware::bind(address, "admin_listen")?)?;
@@ -55,10 +64,40 @@ pub async fn serve(
     }
 }
 
+/// Sums of the fences' counters, which must not fall when a sandbox ends.
+#[derive(Default)]
+struct Totals {
+    denied: AtomicU64,
+    unrecorded: AtomicU64,
+}
+
+impl Totals {
+    /// What adopted fences had counted before is left out, or each restart would look like new attempts.
+    async fn follow(self: Arc<Self>, mut status: Receiver<Arc<Status>>) {
+        let mut last: Option<HashMap<_, (u64, u64)>> = None;
+        while status.changed().await.is_ok() {
+            let mut now = HashMap::<_, (u64, u64)>::new();
+            for row in &status.borrow_and_update().sandboxes {
+                let sum = now.entry(row.id.clone()).or_default();
+                *sum = (sum.0 + row.denied, sum.1 + row.unrecorded);
+            }
+            for (id, (denied, unrecorded)) in &now {
+                let before = last.as_ref().unwrap_or(&now).get(id).copied().unwrap_or_default();
+                self.denied.fetch_add(denied.saturating_sub(before.0), Relaxed);
+                self.unrecorded.fetch_add(unrecorded.saturating_sub(before.1), Relaxed);
+            }
+            last = Some(now);
+        }
+    }
+}
+
 #[derive(Debug)]
 struct Figures {
     status: Arc<Status>,
     lost: u64,
+    denied: u64,
+    /// `None` while the middleware reports it.
+    is_ready: Option<bool>,
 }
 
 impl Collector for Figures {
@@ -112,10 +151,19 @@ impl Collector for Figures {
                 .encode_family(&[("sandbox", id)])?
                 .encode_counter::<NoLabelSet, _, u64>(&denied, None)?;
         }
-        let lost = self.lost + rows.iter().map(|row| row.unrecorded).sum::<u64>();
-        let help = "Events that could not be written, and attempts that the kernel could only count.";
-        let mut metric =
-            encoder.encode_descriptor("tenuo_agent_events_lost", help, None, MetricType::Counter)?;
-        metric.encode_counter::<NoLabelSet, _, u64>(&lost, None)
+        if let Some(is_ready) = self.is_ready {
+            let help = "Whether /ready says so.";
+            let mut metric = encoder.encode_descriptor("tenuo_agent_ready", help, None, MetricType::Gauge)?;
+            metric.encode_gauge(&u64::from(is_ready))?;
+        }
+        let lost = "Events that could not be written, and attempts that the kernel could only count.";
+        for (name, help, value) in [
+            ("tenuo_agent_host_bypass_attempts", "Calls and packets that any fence denied.", self.denied),
+            ("tenuo_agent_events_lost", lost, self.lost),
+        ] {
+            let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+            metric.encode_counter::<NoLabelSet, _, u64>(&value, None)?;
+        }
+        Ok(())
     }
 }
