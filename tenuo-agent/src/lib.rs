@@ -5,6 +5,7 @@
 pub mod agent;
 pub mod audit;
 pub mod authority;
+pub mod bootstrap;
 pub mod cli;
 pub mod clock;
 pub mod confine;

@@ -16,6 +16,9 @@ pub struct Args {
     /// Run the tests that depend on the kernel in a QEMU guest with this one
     #[arg(long, conflicts_with = "full")]
     kernel: Option<guest::Kernel>,
+    /// Bootstrap a QEMU guest that has systemd and Docker, and test the service
+    #[arg(long, conflicts_with_all = ["full", "kernel", "arguments"])]
+    systemd: bool,
     /// Passed on to each test program: name filters, `--nocapture` and so on
     #[arg(allow_hyphen_values = true)]
     arguments: Vec<String>,
@@ -25,6 +28,9 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     let built = host::build(sh, &["--all-targets"])?;
     if let Some(kernel) = args.kernel {
         return guest::test(sh, kernel, &built, &args.arguments);
+    }
+    if args.systemd {
+        return guest::systemd::test(sh, &built);
     }
     tools::install(sh, args.full)?;
     // Packaging takes a while, so it is left out where names select only other tests.

@@ -34,6 +34,7 @@ pub fn install(sh: &Shell, full: bool) -> Result<()> {
         host::need(sh, &[("nft", "nftables"), ("openssl", "openssl")])?;
         host::need(sh, &[("chromium", "chromium")])?;
         conda(sh, "javascript", &["deno=2.8.0", "nodejs=24"])?;
+        crate::debian::root(sh, "prometheus", &["prometheus"])?;
         conda(sh, "valkey", &["valkey-server=9.1.0"])?;
         conda(sh, "podman", &["podman=5.8.2"])?;
         debian::root(sh, "docker", &["docker.io"])?;

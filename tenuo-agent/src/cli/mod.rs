@@ -2,6 +2,7 @@
 
 mod alias;
 mod approve;
+mod bootstrap;
 mod call;
 mod delegate;
 mod demo;
@@ -56,6 +57,8 @@ pub struct Cli {
 enum Command {
     /// Show the whole story on this machine, with nothing else installed
     Demo(demo::Args),
+    /// Install the agent as a systemd service, with its keys and configuration, or uninstall it
+    Bootstrap(Box<bootstrap::Args>),
     /// Print the blocks that attach the middleware to an OpenShell gateway and its sandboxes
     Register(Box<register::Args>),
     /// Serve the warrant middleware to OpenShell, without privileges
@@ -127,6 +130,7 @@ pub fn main() -> ExitCode {
 
 fn dispatch(command: Command) -> Outcome {
     match command {
+        Command::Bootstrap(args) => bootstrap::run(*args),
         Command::Register(args) => register::run(*args),
         Command::Serve(args) => serve::run(*args),
         Command::Policy(args) => policy::run(args),

@@ -13,8 +13,12 @@ pub struct Args {
 pub fn run(args: Args) -> Outcome {
     let report = preflight::run();
     args.output.print(&report)?;
-    Ok(match report.worst() {
+    Ok(status(&report))
+}
+
+pub fn status(report: &preflight::Report) -> Status {
+    match report.worst() {
         preflight::Status::Unknown => Status::Unknown,
         _ => report.ready.into(),
-    })
+    }
 }

@@ -17,6 +17,7 @@ use crate::proof::Verdict;
 use crate::proof::policy::{Audit, Cause, Mistake, Protected};
 
 const ENTRY: &str = "tenuo-task-authority";
+pub const ORDER: i32 = 1000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -69,7 +70,7 @@ pub fn run(args: Args) -> Outcome {
     // Ours goes last, so that no other stage can change a call that it has checked.
     let others =
         policy.iter().flat_map(|policy| &policy.network_middlewares).filter(|(key, _)| *key != ENTRY);
-    let order = others.map(|(_, entry)| entry.order.saturating_add(10)).fold(1000, i32::max);
+    let order = others.map(|(_, entry)| entry.order.saturating_add(10)).fold(ORDER, i32::max);
     let blocks = Blocks {
         gateway: (args.only != Some(Block::Sandbox)).then(|| args.gateway()).transpose()?,
         sandbox: (args.only != Some(Block::Gateway)).then(|| args.sandbox(order)).transpose()?,
@@ -102,13 +103,12 @@ fn refuses(audit: &Audit) -> bool {
         || audit.warnings.iter().any(|it| it.protected && it.mistake == Mistake::NoProtocol)
 }
 
-// Values are written as JSON strings, which both TOML and YAML read as they are meant.
 impl Args {
     fn gateway(&self) -> Result<String, Failure> {
         let endpoint = self.middleware_endpoint.as_ref();
         let endpoint = endpoint.ok_or("give --middleware-endpoint, or --only sandbox").or_usage()?;
         let transport = match (endpoint.scheme(), self.insecure_dev, &self.ca) {
-            ("https", false, Some(ca)) => Ok(format!("tls_ca_cert_path = {}", json!(ca))),
+            ("https", false, Some(ca)) => Ok(trusting(ca)),
             ("https", false, None) => Err("give --ca, the certificate that the gateway should trust"),
             ("http", true, _) => {
                 Ok("allow_insecure_transport = true # No TLS and no token: development only.".into())
@@ -118,38 +118,56 @@ impl Args {
         };
         let name = &self.audit.middleware_name;
         let audience = self.audience.clone().unwrap_or(format!("urn:openshell:extension:middleware:{name}"));
-        Ok([
-            "# Add to the gateway's configuration, and restart it while the middleware is running.".into(),
-            "[[openshell.supervisor.middleware]]".into(),
-            format!("name = {}", json!(name)),
-            format!("grpc_endpoint = {}", json!(endpoint.as_str().trim_end_matches('/'))),
-            transport.or_usage()?,
-            format!("audience = {}", json!(audience)),
-            format!("max_payload_bytes = {MAX_BODY_BYTES}"),
-            "timeout = \"2s\"".into(),
-        ]
-        .join("\n"))
+        Ok(gateway_block(name, endpoint.as_str().trim_end_matches('/'), &transport.or_usage()?, &audience))
     }
 
     fn sandbox(&self, order: i32) -> Result<String, Failure> {
         if self.mcp_host.is_empty() {
             return Err("give --mcp-host, or --only gateway").or_usage();
         }
-        let mut lines = vec!["# Add to the sandbox's policy.".into()];
-        if self.preserve_meta {
-            lines.push(r#"# To forward proofs, set "forward_proof": "preserve" in the trust policy."#.into());
-        }
-        lines.extend([
-            format!("network_middlewares:\n  {ENTRY}:"),
-            format!("    middleware: {}", json!(self.audit.middleware_name)),
-            format!("    order: {order}\n    on_error: fail_closed\n    endpoints:\n      include:"),
-        ]);
-        lines.extend(self.mcp_host.iter().map(|host| format!("        - {}", json!(host))));
-        Ok(lines.join("\n"))
+        let note = r#"# To forward proofs, set "forward_proof": "preserve" in the trust policy."#;
+        Ok(sandbox_block(
+            &self.audit.middleware_name,
+            &self.mcp_host,
+            order,
+            self.preserve_meta.then_some(note),
+        ))
     }
 }
 
-fn host(argument: &str) -> Result<String, String> {
+// Values are written as JSON strings, which both TOML and YAML read as they are meant.
+pub fn gateway_block(name: &str, endpoint: &str, transport: &str, audience: &str) -> String {
+    [
+        "# Add to the gateway's configuration, and restart it while the middleware is running.".into(),
+        "[[openshell.supervisor.middleware]]".into(),
+        format!("name = {}", json!(name)),
+        format!("grpc_endpoint = {}", json!(endpoint)),
+        transport.into(),
+        format!("audience = {}", json!(audience)),
+        format!("max_payload_bytes = {MAX_BODY_BYTES}"),
+        "timeout = \"2s\"".into(),
+    ]
+    .join("\n")
+}
+
+/// The transport of a gateway's block that uses TLS.
+pub fn trusting(ca: &str) -> String {
+    format!("tls_ca_cert_path = {}", json!(ca))
+}
+
+pub fn sandbox_block(name: &str, hosts: &[String], order: i32, note: Option<&str>) -> String {
+    let mut lines = vec!["# Add to the sandbox's policy.".into()];
+    lines.extend(note.map(String::from));
+    lines.extend([
+        format!("network_middlewares:\n  {ENTRY}:"),
+        format!("    middleware: {}", json!(name)),
+        format!("    order: {order}\n    on_error: fail_closed\n    endpoints:\n      include:"),
+    ]);
+    lines.extend(hosts.iter().map(|host| format!("        - {}", json!(host))));
+    lines.join("\n")
+}
+
+pub fn host(argument: &str) -> Result<String, String> {
     let host = argument.trim().parse::<HostGlob>().map_err(|error| error.to_string())?;
     if host.as_str().matches(':').count() == 1 {
         return Err("give the host without a port; OpenShell selects middleware by host alone".into());

@@ -16,6 +16,9 @@ for module in /modules/*; do
 done
 
 uname -sr
+if [ -e /tests/boot ]; then
+    exec dash /tests/boot
+fi
 dash /tests/run </dev/null
 echo "$?" >/dev/ttyS1
 poweroff -f

@@ -1,5 +1,7 @@
 //! Runs the kernel tests on Debian's kernels, in an emulated machine with no network card and no disk.
 
+pub mod systemd;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -35,11 +37,6 @@ pub enum Kernel {
 
 /// `arguments` go to the test program. A name among them takes the place of the usual selection.
 pub fn test(sh: &Shell, kernel: Kernel, built: &Built, arguments: &[String]) -> Result<()> {
-    ensure!(cfg!(target_arch = "x86_64"), "the guests are x86-64, so their tests must be built on x86-64");
-    let linux = match kernel {
-        Kernel::V6_1 => debian::behind(sh, "linux-6.1", "linux-image-cloud-amd64")?,
-        Kernel::V6_12 => debian::behind(sh, "linux-6.12", "linux-image-6.12-cloud-amd64")?,
-    };
     let mut words: Vec<_> = arguments.iter().map(String::as_str).collect();
     if words.iter().all(|word| word.starts_with('-')) {
         words.extend(TESTS);
@@ -47,49 +44,73 @@ pub fn test(sh: &Shell, kernel: Kernel, built: &Built, arguments: &[String]) -> 
     if kernel == Kernel::V6_1 {
         words.extend(NEED_A_READY_HOST.iter().flat_map(|name| ["--skip", name]));
     }
-    let work = sh.create_temp_dir()?;
-    let initramfs = initramfs(sh, work.path(), &linux, built, &words)?;
-    let status = boot(sh, work.path(), &starting(sh, &linux.join("boot"), "vmlinuz")?, &initramfs)?;
-    ensure!(!status.is_empty(), "the guest stopped before its tests ended");
-    ensure!(status == "0", "tests failed in the guest");
-    Ok(())
-}
-
-fn initramfs(sh: &Shell, work: &Path, linux: &Path, built: &Built, words: &[&str]) -> Result<PathBuf> {
-    host::need(sh, &[("strip", "binutils")])?;
-    let system = debian::root(sh, "guest", &["busybox-static", "dash", "iproute2"])?;
-    let (root, busybox) = (work.join("root"), system.join("bin/busybox"));
-    cmd!(sh, "cp -a {system} {root}").quiet().run()?;
-    let _inside = sh.push_dir(&root);
-    sh.remove_path("usr/share")?;
-    sh.copy_file(concat!(env!("CARGO_MANIFEST_DIR"), "/src/guest/init.sh"), "init")?;
-
-    let modules = ["lib/modules", "usr/lib/modules"].map(|dir| linux.join(dir));
-    let modules = starting(sh, modules.iter().find(|dir| dir.exists()).context("no modules")?, "6.")?;
-    sh.create_dir("modules")?;
-    for (order, module) in MODULES.iter().enumerate() {
-        let (dir, name) = module.rsplit_once('/').unwrap_or_default();
-        let file = starting(sh, &modules.join("kernel").join(dir), &format!("{name}.ko"))?;
-        sh.copy_file(
-            &file,
-            format!("modules/{order:02}-{}", file.file_name().unwrap_or_default().display()),
-        )?;
-    }
-
+    let image = Image::new(sh, kernel, "guest", &["busybox-static", "dash", "iproute2"])?;
+    let tests = sh.create_dir(image.root().join("tests/deps"))?.with_file_name("");
     let e2e =
         built.tests.iter().find(|program| host::is_e2e(program)).context("the build made no e2e tests")?;
     let probe = built.agent.with_file_name("probe");
-    sh.create_dir("tests/deps")?;
     for (from, to) in [(&built.agent, "tenuo-agent"), (&probe, "probe"), (e2e, "deps/e2e")] {
-        cmd!(sh, "strip {from} -o tests/{to}").quiet().run()?;
+        cmd!(sh, "strip {from} -o {tests}/{to}").quiet().run()?;
     }
     let quoted: Vec<_> = words.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
-    sh.write_file("tests/run", format!("exec /tests/deps/e2e --color never {}\n", quoted.join(" ")))?;
+    sh.write_file(tests.join("run"), format!("exec /tests/deps/e2e --color never {}\n", quoted.join(" ")))?;
+    image.run(sh)
+}
 
-    let archive = work.join("initramfs");
-    let pack = r#"find . | "$0" cpio -o -H newc -R 0:0 >"$1""#;
-    cmd!(sh, "sh -c {pack} {busybox} {archive}").quiet().run()?;
-    Ok(archive)
+/// A guest's files: some of Debian's packages, the modules that the tests need, and an empty `/tests`.
+struct Image {
+    work: xshell::TempDir,
+    linux: PathBuf,
+}
+
+impl Image {
+    fn new(sh: &Shell, kernel: Kernel, name: &str, packages: &[&str]) -> Result<Self> {
+        ensure!(
+            cfg!(target_arch = "x86_64"),
+            "the guests are x86-64, so their tests must be built on x86-64"
+        );
+        host::need(sh, &[("strip", "binutils")])?;
+        let linux = match kernel {
+            Kernel::V6_1 => debian::behind(sh, "linux-6.1", "linux-image-cloud-amd64")?,
+            Kernel::V6_12 => debian::behind(sh, "linux-6.12", "linux-image-6.12-cloud-amd64")?,
+        };
+        let image = Self { work: sh.create_temp_dir()?, linux };
+        let (system, root) = (debian::root(sh, name, packages)?, image.root());
+        cmd!(sh, "cp -a {system} {root}").quiet().run()?;
+        let _inside = sh.push_dir(&root);
+        sh.remove_path("usr/share")?;
+        sh.copy_file(concat!(env!("CARGO_MANIFEST_DIR"), "/src/guest/init.sh"), "init")?;
+        sh.create_dir("tests")?;
+
+        let modules = ["lib/modules", "usr/lib/modules"].map(|dir| image.linux.join(dir));
+        let modules = starting(sh, modules.iter().find(|dir| dir.exists()).context("no modules")?, "6.")?;
+        sh.create_dir("modules")?;
+        for (order, module) in MODULES.iter().enumerate() {
+            let (dir, name) = module.rsplit_once('/').unwrap_or_default();
+            let file = starting(sh, &modules.join("kernel").join(dir), &format!("{name}.ko"))?;
+            sh.copy_file(
+                &file,
+                format!("modules/{order:02}-{}", file.file_name().unwrap_or_default().display()),
+            )?;
+        }
+        Ok(image)
+    }
+
+    fn root(&self) -> PathBuf {
+        self.work.path().join("root")
+    }
+
+    /// Boots it, and fails unless its `/tests/run` succeeds.
+    fn run(&self, sh: &Shell) -> Result<()> {
+        let (root, archive) = (self.root(), self.work.path().join("initramfs"));
+        let pack = r#"cd "$0" && find . | bin/busybox cpio -o -H newc -R 0:0 >"$1""#;
+        cmd!(sh, "sh -c {pack} {root} {archive}").quiet().run()?;
+        let status =
+            boot(sh, self.work.path(), &starting(sh, &self.linux.join("boot"), "vmlinuz")?, &archive)?;
+        ensure!(!status.is_empty(), "the guest stopped before its tests ended");
+        ensure!(status == "0", "tests failed in the guest");
+        Ok(())
+    }
 }
 
 /// Shows the guest's console, and gives the status of its tests.
