@@ -2,6 +2,7 @@
 //!
 //! It is public for the end-to-end tests and benchmarks, and is not a stable interface.
 
+pub mod account;
 pub mod agent;
 pub mod audit;
 pub mod authority;

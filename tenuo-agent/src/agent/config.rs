@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::config_line;
+use crate::account::Account;
 use crate::authority::policy::{PolicyFile, PolicySource};
 use crate::confine::User;
 use crate::fence::Mode;
@@ -96,12 +97,7 @@ impl Default for OpenShell {
 
 impl OpenShell {
     pub fn cli(&self) -> Result<Cli, ConfigError> {
-        let find = |name: &String| {
-            nix::unistd::User::from_name(name.trim())
-                .ok()
-                .flatten()
-                .ok_or_else(|| ConfigError::CliUser(name.clone()))
-        };
+        let find = |name: &String| Account::find(name).ok_or_else(|| ConfigError::CliUser(name.clone()));
         let user = self.user.as_ref().map(find).transpose()?;
         Ok(Cli {
             program: self.command.clone().into(),
@@ -253,7 +249,7 @@ impl Config {
 
     pub fn middleware_user(&self) -> Result<User, ConfigError> {
         let Some(name) = &self.user else { return Ok(User { uid: SPARE_ID, gid: SPARE_ID }) };
-        let account = nix::unistd::User::from_name(name.trim()).ok().flatten().filter(|it| !it.uid.is_root());
+        let account = Account::find(name).filter(|it| !it.uid.is_root());
         account
             .map(|it| User { uid: it.uid.as_raw(), gid: it.gid.as_raw() })
             .ok_or(ConfigError::User(name.clone()))

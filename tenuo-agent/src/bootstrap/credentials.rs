@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use ed25519_dalek::VerifyingKey;
 use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
 use ed25519_dalek::pkcs8::{EncodePrivateKey, EncodePublicKey, KeypairBytes};
-use nix::unistd::User;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::ParsedCertificate;
 use tenuo::{PublicKey, SigningKey};
 
 use super::{Error, HOST_NAME, Step, etc};
+use crate::account::Account;
 use crate::keys;
 use crate::middleware::Gateway;
 
@@ -73,7 +73,7 @@ fn is_for(certificate: &Path, host: &str) -> bool {
 
 /// The middleware cannot start without the gateway's key, nor the gateway without the middleware. So a gateway
 /// that has no key yet is given one. Also says whether the key in force is such a one.
-pub fn gateway(given: Option<&Path>, account: &User) -> Result<(Vec<Step>, bool), Error> {
+pub fn gateway(given: Option<&Path>, account: &Account) -> Result<(Vec<Step>, bool), Error> {
     let (public, secret) = (etc(GATEWAY_PUBLIC), etc(GATEWAY_SECRET));
     let known = public.exists().then(|| keys::read_public(&public));
     let packaged = Some(account.dir.join(PACKAGED_KEY)).filter(|path| path.exists());

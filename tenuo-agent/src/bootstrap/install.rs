@@ -4,12 +4,12 @@ use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use nix::unistd::User;
 use serde_json::json;
 use url::Host;
 
 use super::step::service;
 use super::{Error, HOST_NAME, SERVICE, Step, UNIT, credentials, etc, hosts};
+use crate::account::Account;
 use crate::agent::config::{Config, DEFAULT_PATH};
 use crate::middleware;
 use crate::userfile::FileError;
@@ -111,10 +111,10 @@ fn configuration(request: &Request) -> Result<(Config, Option<Step>), Error> {
     }
 }
 
-fn account(name: &str) -> Result<User, Error> {
+fn account(name: &str) -> Result<Account, Error> {
     let unknown =
         || Error::Usage(format!("there is no account {name:?}; name the gateway's with --gateway-user"));
-    User::from_name(name.trim()).ok().flatten().ok_or_else(unknown)
+    Account::find(name).ok_or_else(unknown)
 }
 
 /// The service must not run a file that a user can change, such as one in `~/.cargo/bin`.

@@ -96,7 +96,7 @@ impl Warrant {
         let start =
             |(verifier, trust): (Verifier, _)| verifier.start(&paths::state_dir(), &sandbox.id, trust);
         let middleware = self.own_middleware.map(start).transpose()?;
-        let unused = Cli { program: "openshell".into(), gateway_endpoint: None };
+        let unused = Cli::default();
         let remote = Remote::new(sandbox.id.as_str(), unused, "tenuo-agent");
         super::block_on(async {
             Ok(operator::provision(&remote, &self.issuer).await.map(|_| Status::Yes)?)

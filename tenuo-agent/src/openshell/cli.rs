@@ -9,6 +9,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
 use super::policy::{InvalidPolicy, Policy};
+use crate::account::Account;
 
 /// A sandbox decides how much a command in it prints, so there is a limit.
 const MAX_OUTPUT_BYTES: u64 = 64 << 20;
@@ -20,7 +21,7 @@ pub struct Cli {
     pub program: OsString,
     pub gateway_endpoint: Option<String>,
     /// Whose gateway settings to use, if not ours. The command then runs as that account.
-    pub user: Option<nix::unistd::User>,
+    pub user: Option<Account>,
 }
 
 impl Default for Cli {
