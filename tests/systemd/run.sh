@@ -5,7 +5,7 @@ if [ ! -e /tests/boot ]; then
     echo "This installs a service, so it only runs in the guest of \`cargo xtask test --systemd\`." >&2
     exit 2
 fi
-trap '[ $? = 0 ] || { echo FAILED; cat /tmp/out; journalctl --no-pager --lines 25 --output cat; tenuo-agent status; }' EXIT
+trap '[ $? = 0 ] || { echo FAILED; cat /tmp/out; journalctl --no-pager --unit tenuo-agent --lines 25 --output cat; tenuo-agent status; }' EXIT
 cd /root
 
 step() { echo "[$(cut -d' ' -f1 /proc/uptime)] $*"; }
@@ -17,11 +17,11 @@ says() {
     grep -q -E -e "$pattern" /tmp/out
 }
 eventually() {
-    for _ in $(seq 120); do
-        if "$@"; then return; fi
+    deadline=$(($(date +%s) + 90))
+    until "$@"; do
+        [ "$(date +%s)" -lt "$deadline" ]
         sleep 1
     done
-    return 1
 }
 show() { systemctl show --value --property "$1" tenuo-agent; }
 started_times() { [ "$(journalctl --unit tenuo-agent | grep -c 'the agent is ready')" = "$1" ]; }
@@ -65,6 +65,8 @@ tenuo-agent demo mcp-server 10.77.0.10:8931 token >served &
 tenuo-agent policy add --policy /etc/tenuo-agent/trust/policy.json --sign-with /etc/tenuo-agent/keys/policy.key \
     --sandbox-id veth --trusted-root /etc/tenuo-agent/keys/issuer.pub --mcp http://10.77.0.10:8931/mcp --tools read_logs
 cp /tests/probe /usr/local/bin
+# This guest has no merged /usr.
+sed -i 's|/lib,|/lib, /lib64,|' /tests/sandbox.yaml
 tenuo-agent exec --sandbox-id veth --policy /tests/sandbox.yaml --credential operations:TOKEN=token \
     --middleware tenuo/authorization=https://host.openshell.internal:50051 --ca /etc/tenuo-agent/tls/ca.pem \
     --gateway-key /etc/tenuo-agent/gateway/signing.pem --gateway-id openshell -- probe stay &
@@ -73,7 +75,7 @@ echo '{"read_logs": {}}' | tenuo-agent provision --sandbox veth --issuer-key /et
 call() {
     # shellcheck disable=SC2016 # The sandbox's shell has the placeholder.
     tenuo-agent exec --sandbox veth -- sh -c 'tenuo-agent call --mcp-url http://10.77.0.10:8931/mcp \
-        --authorization "Bearer $TOKEN" read_logs service=payments "environment=$(cat /proc/uptime)" "$@"' sh "$@"
+        --authorization "Bearer $TOKEN" read_logs service=payments "$@"' sh "environment=at-$(date +%s)" "$@"
 }
 eventually says '^allowed' call
 says tenuo_missing_warrant call --unsigned
@@ -89,12 +91,12 @@ chmod 755 /usr/local/bin/openshell
 mkdir /home/ann/.config
 echo 1000 >/home/ann/.config/openshell
 systemd-run --quiet --unit engine --property Type=notify --property Delegate=yes --property TimeoutStartSec=5min \
-    /opt/docker/dockerd --bridge none --iptables=false --storage-driver vfs
+    /opt/docker/dockerd --bridge none --iptables=false --storage-driver vfs --exec-opt native.cgroupdriver=cgroupfs
 docker() { /opt/docker/docker "$@"; }
 tar -c -C /tests probe | docker import - probe >/dev/null
 docker run --detach --name box --network none --user 1500 --label openshell.ai/managed-by=openshell \
     --label openshell.ai/sandbox-id=box --label openshell.ai/sandbox-name=box \
-    --label openshell.ai/isolation-role=sandbox probe /probe stay >/dev/null
+    --label openshell.ai/isolation-role=sandbox --security-opt apparmor=unconfined probe /probe stay >/dev/null
 tenuo-agent policy add --policy /etc/tenuo-agent/trust/policy.json --sign-with /etc/tenuo-agent/keys/policy.key \
     --sandbox-id box --trusted-root /etc/tenuo-agent/keys/issuer.pub --mcp http://10.77.0.10:8931/mcp --tools read_logs
 eventually says '^box .*closed +closed' tenuo-agent status
@@ -138,7 +140,6 @@ done
 rm -r /lib/systemd/system/user@.service*
 systemctl daemon-reload
 systemctl --quiet add-wants multi-user.target openshell-gateway user@1000
-ln -sf /dev/null /etc/systemd/system/docker.service
 systemctl start multi-user.target
 [ "$(cat /run/openshell-gateway /run/user@1000)" = "$(printf 'ok\nok')" ]
 
