@@ -31,8 +31,19 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     if !args.check {
         return Ok(sh.write_file(OBJECT, built)?);
     }
-    ensure!(built == sh.read_binary_file(OBJECT)?, "{OBJECT} is stale: run `cargo xtask build-ebpf`");
+    let is_same = without_crate_hash(sh, &built)? == without_crate_hash(sh, &sh.read_binary_file(OBJECT)?)?;
+    ensure!(is_same, "{OBJECT} is stale: run `cargo xtask build-ebpf`");
     Ok(cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?)
+}
+
+/// Local symbols' names hold a hash that depends on where the standard library's source is. Nothing else does.
+fn without_crate_hash(sh: &Shell, object: &[u8]) -> Result<Vec<u8>> {
+    let names = object.split(|&byte| byte == 0).filter_map(|name| str::from_utf8(name).ok());
+    let rename = |name: &str| Some(format!("--redefine-sym={name}={}", name.split_once("_5fence")?.1));
+    let renames: Vec<_> = names.filter(|name| name.starts_with("_R")).filter_map(rename).collect();
+    let libraries = PathBuf::from(cmd!(sh, "rustc --print target-libdir").quiet().read()?);
+    let objcopy = cmd!(sh, "{libraries}/../bin/rust-objcopy {renames...} - -");
+    Ok(objcopy.env("LD_LIBRARY_PATH", libraries.join("../../..")).stdin(object).output()?.stdout)
 }
 
 fn cargo<'a>(sh: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
