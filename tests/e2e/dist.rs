@@ -6,7 +6,11 @@ use std::fs;
 use std::path::PathBuf;
 
 use nix::mount::{MsFlags, mount};
-use tenuo_tests::{Lab, Run, tools};
+use tenuo_tests::{Brand, Engine, Lab, Run, tools};
+
+const PRIVILEGES: &str = "--cap-add SYS_ADMIN --cap-add NET_ADMIN --cap-add NET_RAW --cap-add SYS_PTRACE \
+    --security-opt seccomp=unconfined --security-opt apparmor=unconfined --security-opt systempaths=unconfined \
+    --cgroupns host --volume /sys/fs/cgroup:/sys/fs/cgroup";
 
 fn package(ending: &str) -> PathBuf {
     let files = fs::read_dir(tools::repo("target/dist-test")).expect("run `cargo xtask test --full`");
@@ -55,6 +59,25 @@ fn the_rpm() {
 #[ignore = "needs the packages"]
 fn the_archive() {
     installs(".tar.gz", "tar -C ROOT/usr -xf");
+}
+
+#[test]
+#[ignore = "needs the packages, Docker and Podman"]
+fn the_image() {
+    for brand in [Brand::Docker, Brand::Podman] {
+        let run = move || {
+            let lab = Lab::new();
+            let mut engine = Engine::new(&lab, brand);
+            engine.start();
+            engine.client("load --input").arg(package("-image.tar")).run().ok();
+            let image = concat!("localhost/tenuo-agent:", env!("CARGO_PKG_VERSION"));
+            let demo = engine.does(&format!(
+                "run --rm --pull never {PRIVILEGES} --network none {image} demo --format json"
+            ));
+            assert_eq!(demo.json()["as_expected"], true);
+        };
+        std::thread::spawn(run).join().unwrap();
+    }
 }
 
 #[test]
