@@ -19,6 +19,8 @@ const CACHE_BYTES: u64 = 128 << 20;
 pub struct Chain {
     pub root: PublicKey,
     pub leaf: Warrant,
+    /// The whole chain, if its leaf has gates, since approvals are checked against all of it.
+    pub gated: Vec<Warrant>,
     pub leaf_id: String,
     pub gates: Result<Option<ApprovalGateMap>, ErrorCode>,
     /// The chain as receipts hold it.
@@ -88,11 +90,13 @@ impl Chain {
             issued_at: it.payload.issued_at,
             expires_at: it.payload.expires_at,
         };
+        let gates = leaf.approval_gate_map().map_err(|error| error.code());
         Some(Self {
             root: root.issuer().clone(),
             leaf: leaf.clone(),
             leaf_id: leaf.id().to_string(),
-            gates: leaf.approval_gate_map().map_err(|error| error.code()),
+            gated: if matches!(gates, Ok(Some(_))) { stack.0.clone() } else { Vec::new() },
+            gates,
             encoded: wire::encode_stack(stack).ok()?,
             links: stack.0.iter().map(link).collect(),
         })
@@ -134,9 +138,11 @@ struct Footprint;
 
 impl quick_cache::Weighter<String, Arc<Chain>> for Footprint {
     fn weight(&self, text: &String, chain: &Arc<Chain>) -> u64 {
-        // Past its keys and times, a byte of the leaf can decode to a 32-byte value, and a tool to a tree node.
-        let decoded = 32 * chain.leaf.payload_bytes.len().saturating_sub(128)
-            + 2048 * (1 + chain.leaf.payload.tools.len());
+        // Past its keys and times, a byte of a warrant can decode to a 32-byte value, and a tool to a tree node.
+        let size = |it: &Warrant| {
+            32 * it.payload_bytes.len().saturating_sub(128) + 2048 * (1 + it.payload.tools.len())
+        };
+        let decoded: usize = chain.gated.iter().chain([&chain.leaf]).map(size).sum();
         (text.len() + chain.encoded.len() + decoded) as u64
     }
 }

@@ -8,7 +8,7 @@ use tenuo::approval::{ApprovalPayload, SignedApproval, compute_request_hash};
 use tenuo::constraints::{Constraint, ConstraintSet, RegexConstraint};
 use tenuo::meta_envelope::{self, MAX_APPROVALS};
 use tenuo::warrant::{POP_MAX_WINDOWS, POP_TIMESTAMP_WINDOW_SECS as WINDOW_SECS, WarrantType};
-use tenuo::{ErrorCode, MAX_WARRANT_TTL_SECS, Signature, Warrant, wire};
+use tenuo::{ErrorCode, MAX_WARRANT_TTL_SECS, Signature, Warrant};
 
 use super::chain::{Chain, ChainCache, Trust};
 use super::decision::Evidence;
@@ -141,10 +141,9 @@ fn approve(
         return Err(ErrorCode::ApprovalRequired.into());
     }
     // The crate counts approvals only as part of a whole verification.
-    let warrants = wire::decode_stack(&chain.encoded)?.0;
     let authorizer = chain.authorizer();
     let verified = authorizer.check_chain_with_pop_args_as_of(
-        &warrants,
+        &chain.gated,
         tool,
         arguments,
         arguments,
