@@ -67,7 +67,8 @@ pub fn run(config: Config, state_dir: &Path) -> Result<(), Failure> {
     let served = tokio::runtime::Runtime::new()?.block_on(async move {
         let mut server = Server::open(settings).await?;
         let events = reports.clone();
-        server.observe(move |decision| drop(events.send(Report::Event(Box::new(audit::decided(decision))))));
+        let decisions = audit::Decisions::start(move |event| drop(events.send(Report::Event(event.into()))))?;
+        server.observe(move |decision| decisions.note(decision));
         let (authority, metrics) = (server.authority().clone(), server.metrics().clone());
         let signer = keys::to_hex(authority.receipt_signer());
         tracing::info!(

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::event::Event;
+use super::event::{Event, Outcome};
 use super::ocsf::{FirewallRule, HttpRequest};
 
 /// A share may write this many lines at once...
@@ -16,10 +16,10 @@ pub const DETAILED: usize = 16;
 /// Each sandbox has a share for each outcome, so that a flood of allowed calls hides no denial.
 #[derive(Default)]
 pub struct Budget {
-    shares: HashMap<(Option<String>, Option<u8>), Share>,
+    shares: HashMap<(Option<String>, Option<Outcome>), Share>,
 }
 
-struct Share {
+pub struct Share {
     /// When the whole burst will be free again.
     rested: Instant,
     /// By what the merged events have in common.
@@ -29,15 +29,17 @@ struct Share {
 impl Budget {
     /// Gives the event back if it may be written now, and otherwise holds it until the next flush.
     pub fn admit(&mut self, event: Event, now: Instant) -> Option<Event> {
-        let key = (event.sandbox().map(str::to_owned), event.action_id);
-        let share = self.shares.entry(key).or_insert_with(|| Share { rested: now, held: HashMap::new() });
-        let rested = share.rested.max(now) + INTERVAL;
-        if rested - now <= INTERVAL * BURST {
-            share.rested = rested;
+        let share = self.share(event.sandbox(), event.outcome(), now);
+        if share.takes(now) {
             return Some(event);
         }
         share.hold(event);
         None
+    }
+
+    pub fn share(&mut self, sandbox: Option<&str>, outcome: Option<Outcome>, now: Instant) -> &mut Share {
+        let key = (sandbox.map(str::to_owned), outcome);
+        self.shares.entry(key).or_insert_with(|| Share { rested: now, held: HashMap::new() })
     }
 
     /// Gives up all that is held.
@@ -55,6 +57,29 @@ impl Budget {
 }
 
 impl Share {
+    /// Whether one more line may be written now, which is then counted.
+    pub fn takes(&mut self, now: Instant) -> bool {
+        let rested = self.rested.max(now) + INTERVAL;
+        let has_room = rested - now <= INTERVAL * BURST;
+        if has_room {
+            self.rested = rested;
+        }
+        has_room
+    }
+
+    /// Holds an event of this moment, and builds it only if none like it is held. `details` must tell
+    /// unlike events apart, and `reason` those that differ without their details.
+    pub fn hold_unbuilt(&mut self, details: &str, reason: &str, build: impl FnOnce() -> Event) {
+        let is_detailed = self.held.len() < DETAILED || self.held.contains_key(details);
+        let key = if is_detailed { details } else { reason };
+        let now = chrono::Utc::now().timestamp_millis();
+        match self.held.get_mut(key) {
+            Some(held) => merge(held, now, now, 1),
+            None if is_detailed => drop(self.held.insert(key.into(), build())),
+            None => drop(self.held.insert(key.into(), without_details(build()))),
+        }
+    }
+
     fn hold(&mut self, mut event: Event) {
         let mut key = likeness(&event);
         if self.held.len() >= DETAILED && !self.held.contains_key(&key) {
@@ -65,13 +90,16 @@ impl Share {
             self.held.insert(key, event);
             return;
         };
-        let last = |event: &Event| event.end_time.unwrap_or(event.time);
-        held.end_time = Some(last(held).max(last(&event)));
-        held.time = held.time.min(event.time);
-        held.start_time = Some(held.time);
-        held.count = Some(held.occurrences().saturating_add(event.occurrences()));
-        forget_request(held);
+        merge(held, event.time, event.end_time.unwrap_or(event.time), event.occurrences());
     }
+}
+
+fn merge(held: &mut Event, first: i64, last: i64, count: u64) {
+    held.end_time = Some(held.end_time.unwrap_or(held.time).max(last));
+    held.time = held.time.min(first);
+    held.start_time = Some(held.time);
+    held.count = Some(held.occurrences().saturating_add(count));
+    forget_request(held);
 }
 
 /// All of an event but when it happened and what tells it from its twins.

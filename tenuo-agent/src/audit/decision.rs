@@ -1,13 +1,103 @@
 //! The middleware's decisions as events.
 
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::budget::Budget;
 use super::event::{Activity, Event, Outcome};
+use super::writer::{MERGE_WINDOW, QUEUE};
 use crate::authority::Decision;
+use crate::sandbox_id::SandboxId;
+
+/// Events gather for this long, since waking a thread for each would cost as much as its decision.
+const GATHER: Duration = Duration::from_millis(20);
+
+/// Hands events on in batches. A decision past its sandbox's budget is counted, and no event is built.
+///
+/// Dropping it waits until all are handed on.
+pub struct Decisions {
+    budget: Arc<Mutex<Budget>>,
+    running: Option<(SyncSender<Event>, JoinHandle<()>)>,
+}
+
+impl Decisions {
+    pub fn start(sink: impl FnMut(Event) + Send + 'static) -> io::Result<Self> {
+        let (budget, (queue, events)) = (Arc::<Mutex<Budget>>::default(), mpsc::sync_channel(QUEUE));
+        let shared = budget.clone();
+        let thread = std::thread::Builder::new()
+            .name("decisions".into())
+            .spawn(move || hand_on(&events, &shared, sink))?;
+        Ok(Self { budget, running: Some((queue, thread)) })
+    }
+
+    pub fn note(&self, decision: &Decision) {
+        let (mut budget, now) = (self.budget.lock(), Instant::now());
+        let share =
+            budget.share(decision.sandbox.as_ref().map(SandboxId::as_str), Some(outcome(decision)), now);
+        if !share.takes(now) {
+            let reason = decision.denial().map_or("", |denial| denial.reason.as_str());
+            return share.hold_unbuilt(&details(decision), reason, || decided(decision));
+        }
+        drop(budget);
+        if let Some((queue, _)) = &self.running {
+            // It fails only if the thread has panicked, which has been reported.
+            let _ = queue.send(decided(decision));
+        }
+    }
+}
+
+impl Drop for Decisions {
+    fn drop(&mut self) {
+        if let Some((queue, thread)) = self.running.take() {
+            drop(queue);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn hand_on(events: &Receiver<Event>, budget: &Mutex<Budget>, mut sink: impl FnMut(Event)) {
+    let (mut flushed, mut is_last) = (Instant::now(), false);
+    while !is_last {
+        // An idle budget takes the next decision, whose event then wakes us.
+        let is_idle = budget.lock().is_idle();
+        let first = events.recv_timeout(if is_idle {
+            Duration::MAX
+        } else {
+            MERGE_WINDOW.saturating_sub(flushed.elapsed())
+        });
+        is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
+        if first.is_ok() {
+            std::thread::sleep(GATHER);
+        }
+        first.into_iter().chain(events.try_iter().take(QUEUE)).for_each(&mut sink);
+        if is_last || flushed.elapsed() >= MERGE_WINDOW {
+            flushed = Instant::now();
+            let held = budget.lock().flush(flushed);
+            held.into_iter().for_each(&mut sink);
+        }
+    }
+}
+
+/// All that `decided` shows of a decision, but for its request and receipt.
+fn details(decision: &Decision) -> String {
+    let Decision { http_method, host, port, path, method, tool, warrant_id, outcome, .. } = decision;
+    let proof = decision.passage.label();
+    format!("{:?}", (http_method, host, port, path, method, tool, warrant_id, outcome, proof))
+}
+
+fn outcome(decision: &Decision) -> Outcome {
+    if decision.denial().is_some() { Outcome::Denied } else { Outcome::Allowed }
+}
 
 pub fn decided(decision: &Decision) -> Event {
-    let outcome = if decision.denial().is_some() { Outcome::Denied } else { Outcome::Allowed };
     // OpenShell's word on the scheme is wrong for plain tunnels, so none is claimed.
     let activity = Activity::Http { method: &decision.http_method, scheme: "mcp", path: &decision.path };
-    let mut event = Event::new(decision.sandbox.as_ref(), activity, outcome, "warrant")
+    let mut event = Event::new(decision.sandbox.as_ref(), activity, outcome(decision), "warrant")
         .to(&decision.host, decision.port.try_into().ok())
         .under(crate::middleware::NAME);
     if let Some(denial) = decision.denial() {
@@ -28,4 +118,40 @@ pub fn decided(decision: &Decision) -> Event {
         Some(value) => event.with(key, value),
         None => event,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::budget::{BURST, DETAILED};
+    use super::*;
+    use crate::authority::{self, Denial};
+
+    #[test]
+    fn a_flood_is_counted_exactly_under_the_right_tool_and_outcome() {
+        let (sink, events) = mpsc::channel();
+        let decisions = Decisions::start(move |event| sink.send(event).unwrap()).unwrap();
+        let call = |tool: String, outcome| Decision {
+            tool: Some(tool),
+            outcome,
+            ..Decision::begin(&authority::Request { sandbox_id: "box", ..<_>::default() }, <_>::default(), 0)
+        };
+        let flood = 10 * u64::from(BURST);
+        for number in 0..flood {
+            decisions.note(&call(format!("tool{}", number % 2), authority::Outcome::Allowed));
+            decisions.note(&call(format!("tool{number}"), authority::Outcome::Denied(Denial::invalid("no"))));
+        }
+        drop(decisions);
+        let events: Vec<Event> = events.iter().collect();
+        let total = |is_it: &dyn Fn(&&Event) -> bool| {
+            events.iter().filter(is_it).map(Event::occurrences).sum::<u64>()
+        };
+        assert_eq!(
+            total(&|it| it.outcome() == Some(Outcome::Allowed) && it.fact("tool") == Some("tool1")),
+            flood / 2
+        );
+        assert_eq!(total(&|it| it.outcome() == Some(Outcome::Allowed)), flood);
+        assert_eq!(total(&|it| it.reason() == Some("tenuo_invalid_request")), flood);
+        assert!(total(&|it| it.fact("details") == Some("dropped")) > DETAILED as u64);
+        assert!(events.len() < flood as usize);
+    }
 }

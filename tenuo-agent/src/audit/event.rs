@@ -18,7 +18,7 @@ const FORMAT: &str = "1";
 /// The most characters that are kept of any text that a sandbox chose.
 const MAX_TEXT: usize = 512;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Outcome {
     Allowed,
     Denied,

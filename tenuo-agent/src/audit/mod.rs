@@ -17,7 +17,7 @@ mod tests;
 mod writer;
 
 pub use attempt::collect;
-pub use decision::decided;
+pub use decision::{Decisions, decided};
 pub use event::{Activity, Event, Finding, Outcome, Severity};
 pub use import::Import;
 pub use log::{Error, Log};

@@ -12,10 +12,10 @@ use super::event::Event;
 use super::log::Log;
 use crate::text::error_chain;
 
-const QUEUE: usize = 4096;
+pub(super) const QUEUE: usize = 4096;
 const MAX_LINE: u64 = 64 * 1024;
 /// How long an event that is past its sandbox's budget waits for others like it.
-const MERGE_WINDOW: Duration = Duration::from_secs(1);
+pub(super) const MERGE_WINDOW: Duration = Duration::from_secs(1);
 
 /// Dropping it waits until everything that was sent is written.
 pub struct Writer {

@@ -91,7 +91,7 @@ pub(super) struct Evidence {
 
 impl Decision {
     /// A record that is a denial until something says otherwise.
-    pub(super) fn begin(request: &Request<'_>, passage: Passage, time: i64) -> Self {
+    pub(crate) fn begin(request: &Request<'_>, passage: Passage, time: i64) -> Self {
         let short = |text: &str| text[..text.floor_char_boundary(MAX_TEXT)].to_owned();
         Self {
             time,

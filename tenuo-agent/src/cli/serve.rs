@@ -71,7 +71,8 @@ pub fn run(args: Args) -> Outcome {
         let bind = |address, flag| middleware::bind(address, flag).and_then(TcpListener::from_std).or_usage();
         let (listener, admin) = (bind(listen, "--listen")?, bind(args.admin_listen, "--admin-listen")?);
         let events = Writer::start(Log::open(&paths::state_dir())).or_unknown()?;
-        server.observe(move |decision| events.send(audit::decided(decision)));
+        let decisions = audit::Decisions::start(move |event| events.send(event)).or_unknown()?;
+        server.observe(move |decision| decisions.note(decision));
         if let Some(settings) = relay {
             let store = Connection::open(&settings).await.or_unknown()?;
             tokio::spawn(nodes.keep(move |node| {
