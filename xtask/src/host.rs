@@ -40,6 +40,7 @@ pub fn install(sh: &Shell, packages: &[&str]) -> Result<()> {
 pub struct Built {
     pub agent: PathBuf,
     pub tests: Vec<PathBuf>,
+    pub benchmark: Option<PathBuf>,
 }
 
 /// Whether a test program is the end-to-end one, which needs root.
@@ -52,16 +53,18 @@ pub fn build(sh: &Shell, flags: &[&str]) -> Result<Built> {
     need(sh, &[("cc", "build-essential")])?;
     let format = "--message-format=json-render-diagnostics";
     let messages = cmd!(sh, "cargo build --locked --workspace {flags...} {format}").read()?;
-    let (mut agent, mut tests) = (None, Vec::new());
+    let (mut agent, mut benchmark, mut tests) = (None, None, Vec::new());
     for line in messages.lines() {
         let message: serde_json::Value = serde_json::from_str(line)?;
         let Some(path) = message["executable"].as_str() else { continue };
-        if message["profile"]["test"] == true {
+        if message["target"]["kind"][0] == "bench" {
+            benchmark = Some(path.into());
+        } else if message["profile"]["test"] == true {
             tests.push(path.into());
         } else if message["target"]["name"] == "tenuo-agent" {
             agent = Some(path.into());
         }
     }
     tests.sort();
-    Ok(Built { agent: agent.context("the build made no tenuo-agent")?, tests })
+    Ok(Built { agent: agent.context("the build made no tenuo-agent")?, tests, benchmark })
 }

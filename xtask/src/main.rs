@@ -1,5 +1,6 @@
 //! All automation of this repository: `cargo xtask --help`.
 
+mod bench;
 mod debian;
 mod demo;
 mod dist;
@@ -17,6 +18,8 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Build in release, and measure the agent against its comparisons
+    Bench(bench::Args),
     /// Rebuild the committed eBPF object
     BuildEbpf(ebpf::Args),
     /// Build the agent and run its demo
@@ -32,6 +35,7 @@ fn main() -> anyhow::Result<()> {
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     sh.change_dir(sh.current_dir().canonicalize()?);
     match Task::parse() {
+        Task::Bench(args) => bench::run(&sh, args),
         Task::BuildEbpf(args) => ebpf::run(&sh, args),
         Task::Demo(args) => demo::run(&sh, args),
         Task::Dist => dist::run(&sh),

@@ -35,7 +35,6 @@ pub fn install(sh: &Shell, full: bool) -> Result<()> {
         host::need(sh, &[("chromium", "chromium")])?;
         conda(sh, "javascript", &["deno=2.8.0", "nodejs=24"])?;
         crate::debian::root(sh, "prometheus", &["prometheus"])?;
-        conda(sh, "valkey", &["valkey-server=9.1.0"])?;
         conda(sh, "podman", &["podman=5.8.2"])?;
         debian::root(sh, "docker", &["docker.io"])?;
         // Docker's resolver needs it inside each container's namespace.
@@ -45,8 +44,13 @@ pub fn install(sh: &Shell, full: bool) -> Result<()> {
             "image",
             &["coreutils", "curl", "dash", "bash", "iproute2", "nftables", "util-linux"],
         )?;
+        valkey(sh)?;
     }
     Ok(())
+}
+
+pub fn valkey(sh: &Shell) -> Result<PathBuf> {
+    conda(sh, "valkey", &["valkey-server=9.1.0"])
 }
 
 /// Makes `target/tools/<name>` with `make`, unless it was already made from the same `recipe`.
