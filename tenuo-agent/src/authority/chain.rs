@@ -50,7 +50,8 @@ impl ChainCache {
     }
 
     pub fn with_bound(bytes: u64) -> Self {
-        Self(Cache::with_weighter(1024, bytes, Footprint))
+        // The cache makes at most one shard for 32 expected items, and a chain must fit in its shard.
+        Self(Cache::with_weighter((bytes >> 17) as usize, bytes, Footprint))
     }
 
     pub fn bytes(&self) -> u64 {
