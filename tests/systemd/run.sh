@@ -70,6 +70,7 @@ sed -i 's|/lib,|/lib, /lib64,|' /tests/sandbox.yaml
 tenuo-agent exec --sandbox-id veth --policy /tests/sandbox.yaml --credential operations:TOKEN=token \
     --middleware tenuo/authorization=https://host.openshell.internal:50051 --ca /etc/tenuo-agent/tls/ca.pem \
     --gateway-key /etc/tenuo-agent/gateway/signing.pem --gateway-id openshell -- probe stay &
+embedded=$!
 eventually says '^veth .*closed +closed' tenuo-agent status
 echo '{"read_logs": {}}' | tenuo-agent provision --sandbox veth --issuer-key /etc/tenuo-agent/keys/issuer.key --capabilities -
 call() {
@@ -115,6 +116,8 @@ follow "Change the configuration"
 eventually started_times 2
 [ "$(show MainPID)" = "$agent" ]
 eventually says '^allowed' call
+kill "$embedded"
+wait "$embedded" || true
 
 step "the watchdog replaces an agent that hangs"
 kill -STOP "$agent"
@@ -146,9 +149,9 @@ systemctl start multi-user.target
 step "uninstalling removes the fences, and keeps keys and receipts"
 follow Uninstall
 says ENETUNREACH escape
-[ ! -e /sys/fs/bpf/tenuo-agent ]
-[ "$(show LoadState)" = not-found ]
-[ "$(cat /etc/hosts)" = '127.0.0.1 localhost' ]
+says 'No such file' ls -R /sys/fs/bpf/tenuo-agent
+says not-found show LoadState
+echo '127.0.0.1 localhost' | cmp - /etc/hosts
 [ -s /etc/tenuo-agent/keys/issuer.key ]
 tenuo-agent receipts verify
 says 'Nothing needs to change' tenuo-agent bootstrap --uninstall
