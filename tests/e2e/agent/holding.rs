@@ -139,9 +139,9 @@ fn a_link_that_is_added_later_gets_the_link_program() {
 
     lab.agent("fence remove box").run().ok();
     eventually("the control", || (wire.probes() > 0).then_some(()));
-    eventually("the agent to let go", || {
-        (agent.status()["sandboxes"] == serde_json::json!([])).then_some(())
-    });
+    agent.await_row("box", "state", "unfenced");
+    drop(sandbox);
+    eventually("the agent to let go", || (agent.status()["sandboxes"] == serde_json::json!([])).then_some(()));
     assert_eq!(map_entries(&lab) + pins(&lab, "links").len(), 0);
 }
 

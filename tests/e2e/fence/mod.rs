@@ -3,6 +3,7 @@
 mod blocking;
 mod counting;
 mod lifecycle;
+mod nftables;
 mod topologies;
 
 use serde_json::Value;
