@@ -15,10 +15,12 @@ use super::config::{Config, OpenShell};
 use super::keeper::{Message, Serial};
 use super::sandbox::Sandbox;
 use crate::authority::policy::{self as trust, LivePolicy, signature_path};
+use crate::fence::Origin;
 use crate::openshell::policy::Policy;
 use crate::proof::policy::Protected;
 use crate::proof::{PolicyPart, Verdict};
 use crate::sandbox_id::SandboxId;
+use crate::statefile::{self, Stored};
 use crate::text::error_chain;
 
 /// A change is noticed within this time plus one answer of the CLI.
@@ -96,7 +98,14 @@ impl Policies {
     /// Tells the keeper the sandbox's policy part, and each change of it, until the result is dropped.
     pub fn follow(&self, serial: Serial, sandbox: &Sandbox) -> AbortOnDropHandle<()> {
         let (shared, id, name) = (self.0.clone(), sandbox.id.clone(), sandbox.name.clone());
-        let mut follower = Follower { last: sandbox.policy.clone(), audited: None };
+        if sandbox.origin != Origin::Command && sandbox.key.is_none() {
+            // Without its name the policy would be `unknown`, which lets calls through whatever it says.
+            let part = PolicyPart::unknown("its runtime has not reported it since the agent started");
+            let _ =
+                shared.inbox.send(Message::Audited(serial, Box::new(Audited { part, is_trusted: false })));
+            return AbortOnDropHandle::new(tokio::spawn(async {}));
+        }
+        let mut follower = Follower { last: None, audited: None };
         AbortOnDropHandle::new(tokio::spawn(async move {
             let mut trust = shared.trust.subscribe();
             loop {
@@ -109,6 +118,10 @@ impl Policies {
             }
         }))
     }
+}
+
+impl Stored for PolicyPart {
+    const FORMAT: &str = "tenuo-agent.open-policy.v1";
 }
 
 struct Follower {
@@ -140,6 +153,9 @@ impl Follower {
             }
         };
         let last = self.last.as_ref().filter(|last| last.is_trusted).map(|last| last.part.clone());
+        let open_file = shared.state_dir.join(format!("agent/open-policies/{id}.json"));
+        let last = last.or_else(|| statefile::read(&open_file).ok().flatten());
+        let was = last.clone();
         let fetch = async {
             let _turn = shared.clis.acquire().await;
             fetch(&shared.openshell, &shared.state_dir, id, name).await
@@ -160,6 +176,14 @@ impl Follower {
                 PolicyPart::unknown(why)
             }
         };
+        // Nor must a restart.
+        if part.verdict != Verdict::Open {
+            let _ = std::fs::remove_file(open_file);
+        } else if was.as_ref() != Some(&part)
+            && let Err(error) = statefile::write(&open_file, &part)
+        {
+            tracing::warn!("cannot remember that the policy of {id} is open: {}", error_chain(&error));
+        }
         Audited { part, is_trusted: true }
     }
 

@@ -37,7 +37,9 @@ pub struct Sandbox {
     pub is_proving: bool,
     pub policy: Option<Audited>,
     pub policy_task: Option<AbortOnDropHandle<()>>,
-    pub proof: Option<(Arc<Proof>, Instant)>,
+    proof: Option<Arc<Proof>>,
+    /// Recent proofs whose kernel part was not closed, and when each was made.
+    troubles: Vec<(Arc<Proof>, Instant)>,
 }
 
 pub enum State {
@@ -55,6 +57,8 @@ pub struct Guarded {
     /// What is wrong and could not be repaired.
     pub faults: Vec<Fault>,
     pub last_whole: Instant,
+    /// A repair that does not help may search the whole host, so it is not tried again before this.
+    pub next_repair: Instant,
     /// From the runtime's event until the fence was up.
     pub took: Option<Duration>,
     pub _link_watch: Option<AbortOnDropHandle<()>>,
@@ -74,6 +78,7 @@ impl Sandbox {
             policy: None,
             policy_task: None,
             proof: None,
+            troubles: Vec::new(),
         }
     }
 
@@ -111,24 +116,31 @@ impl Sandbox {
         let causes = |claims: &Claims| {
             claims.kernel.paths.iter().map(|row| (row.path, row.verdict)).collect::<Vec<_>>()
         };
-        let stands = |(old, at): &(Arc<Proof>, Instant)| {
-            // The evidence names processes, which a sandbox could change all day to fill the disk.
-            let is_same_trouble =
-                claims.kernel.verdict != Verdict::Closed && causes(&old.claims) == causes(&claims);
-            old.claims == claims
-                || (is_same_trouble && old.claims.policy == claims.policy && at.elapsed() < RESTATE)
+        // The evidence names processes, which a sandbox could change all day to fill the disk.
+        self.troubles.retain(|(_, at)| at.elapsed() < RESTATE);
+        let is_same_trouble = |(old, _): &&(Arc<Proof>, Instant)| {
+            causes(&old.claims) == causes(&claims) && old.claims.policy == claims.policy
         };
-        if self.proof.as_ref().is_some_and(stands) {
-            return None;
-        }
-        Some(self.proof.replace((Arc::new(node.prove(claims)), Instant::now())).map(|(old, _)| old))
+        let current = self.proof.as_ref().filter(|proof| proof.claims == claims);
+        let proof = match current.or(self.troubles.iter().find(is_same_trouble).map(|(proof, _)| proof)) {
+            Some(proof) => proof.clone(),
+            None => {
+                let proof = Arc::new(node.prove(claims));
+                if proof.claims.kernel.verdict != Verdict::Closed {
+                    self.troubles.push((proof.clone(), Instant::now()));
+                }
+                proof
+            }
+        };
+        let old = self.proof.replace(proof.clone());
+        old.as_ref().is_none_or(|old| !Arc::ptr_eq(old, &proof)).then_some(old)
     }
 
     /// The proof, if what it rests on was confirmed lately.
     pub fn fresh_proof(&self) -> Option<&Arc<Proof>> {
-        let (_, read_at) = self.kernel.as_ref()?;
-        let (proof, _) = self.proof.as_ref()?;
-        (self.guarded().is_none() || read_at.elapsed() < MAX_AGE).then_some(proof)
+        let (part, read_at) = self.kernel.as_ref()?;
+        let proof = self.proof.as_ref()?;
+        (part.verdict == Verdict::Open || read_at.elapsed() < MAX_AGE).then_some(proof)
     }
 
     pub fn row(&self, counters: Counters) -> status::Row {

@@ -96,8 +96,11 @@ impl Fences {
             cgroup,
             allowed,
             links: old.as_ref().map_or(Vec::new(), |old| old.links.clone()),
-            fenced_at: old.as_ref().map_or_else(chrono::Utc::now, |old| old.fenced_at),
-            unfenced: old.as_ref().map_or(Unfenced::default(), |old| old.unfenced),
+            fenced_at: old
+                .as_ref()
+                .filter(|old| old.mode == Mode::Enforce && plan.mode == Mode::Enforce)
+                .map_or_else(chrono::Utc::now, |old| old.fenced_at),
+            unfenced: old.as_ref().map_or(Unfenced::default(), Record::unfenced_so_far),
             removed: false,
         };
         let hosts = host_side.into_iter().map(NetNs::try_clone).collect::<std::io::Result<_>>();
@@ -126,6 +129,15 @@ impl Fences {
         self.raise(fence, &links)
     }
 
+    /// Adds a gap that was repaired to the time that a sandbox ran unfenced.
+    pub fn note_gap(&self, fence: &mut Fence, gap: std::time::Duration) -> Result<()> {
+        let _lock = lock(&self.dir)?;
+        let Some(mut record) = self.maps.records.current(&fence.record)? else { return Ok(()) };
+        record.unfenced.milliseconds += gap.as_millis() as u64;
+        fence.record.unfenced = record.unfenced;
+        self.maps.records.write(&record)
+    }
+
     /// Finds the namespace's earlier record, and refuses a claim that conflicts with another.
     fn claim(&self, plan: &Plan, cookie: u64) -> Result<Option<Record>> {
         let mut own = None;
@@ -146,8 +158,28 @@ impl Fences {
     fn raise(&self, fence: &mut Fence, links: &[Link]) -> Result<()> {
         let programs = self.programs()?;
         programs.restore_pins()?;
-        let fenced = fence.find_host_ends(links, MAX_LINKS)?;
-        let earlier = std::mem::replace(&mut fence.record.links, fenced);
+        let program =
+            SchedClassifier::from_pin(programs.pin(tc::PROGRAM)).context(|| "open the link program")?;
+        let found = fence.find_host_ends(links, MAX_LINKS)?;
+        // A link stays fenced for as long as its host end exists, wherever the sandbox moves its own end.
+        let is_ours = |end: HostEnd| match end.key(&program).and_then(|key| self.maps.links.get(&key)) {
+            Ok(rule) => rule.is_some_and(|rule| rule.sandbox == fence.record.netns),
+            Err(_) => end.name().map_or_else(|error| error.raw_os_error() != Some(libc::ENODEV), |_| true),
+        };
+        let stays = |old: &FencedLink| {
+            found.iter().any(|it| it.host_end() == old.host_end()) || fence.host_end(old).is_none_or(is_ours)
+        };
+        let (mut fenced, gone): (Vec<_>, Vec<_>) = fence.record.links.iter().cloned().partition(stays);
+        for mut link in found {
+            if fenced.len() < MAX_LINKS && fenced.iter().all(|old| old.host_end() != link.host_end()) {
+                // Taking the index of the flow's link gives a newcomer nothing.
+                if fence.record.links.iter().any(|old| old.index == link.index) {
+                    link.index = 0;
+                }
+                fenced.push(link);
+            }
+        }
+        fence.record.links = fenced;
         let (record, rule) = (&fence.record, fence.record.rule());
         self.maps.records.write(record)?;
         if self.maps.counters.get(&record.netns)?.is_none() {
@@ -157,8 +189,6 @@ impl Fences {
 
         // One step's failure must not keep the others from fencing what they can.
         let mut result = self.attach_hooks(record);
-        let program =
-            SchedClassifier::from_pin(programs.pin(tc::PROGRAM)).context(|| "open the link program")?;
         let mut keys = Vec::new();
         for link in &record.links {
             let Some(end) = fence.host_end(link) else { continue };
@@ -169,11 +199,8 @@ impl Fences {
             };
             result = result.and(attach());
         }
-        // A link that is gone took its program with it. One whose host end went out of sight keeps it.
-        let is_gone = |old: &&FencedLink| links.iter().all(|link| link.index != old.index);
-        let gone: Vec<_> = earlier.iter().filter(is_gone).collect();
         gone.iter().try_for_each(|link| pins::remove(&self.link_pin(record, link)))?;
-        if !gone.is_empty() && result.is_ok() {
+        if !gone.is_empty() && keys.len() == record.links.len() {
             self.forget_links(record.netns, &keys)?;
         }
         result
@@ -194,7 +221,7 @@ impl Fences {
     }
 
     pub(super) fn link_pin(&self, record: &Record, link: &FencedLink) -> PathBuf {
-        self.link_pins(record).join(link.index.to_string())
+        self.link_pins(record).join(format!("{}-{}", link.host_netns, link.host_index))
     }
 
     /// Named by the namespace's cookie, which no later sandbox gets, whatever its id or link names.
@@ -231,7 +258,7 @@ fn unfenced(fence: &Fence, links: &[Link]) -> Unfenced {
     };
     let started =
         |pid: u32| Some(procfs::process::Process::new(pid.cast_signed()).ok()?.stat().ok()?.starttime);
-    let oldest = fence.processes().into_iter().filter_map(started).min();
+    let oldest = fence.processes().unwrap_or_default().into_iter().filter_map(started).min();
     let now =
         ClockId::CLOCK_BOOTTIME.now().map_or(0, |now| std::time::Duration::from(now).as_millis() as u64);
     Unfenced {

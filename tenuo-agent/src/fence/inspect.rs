@@ -26,8 +26,8 @@ pub struct Fence {
     cgroup: File,
     /// The namespaces of the links' host ends.
     hosts: Vec<NetNs>,
-    /// The links' keys in the `LINKS` map, by index, as the last full reading found them.
-    keys: Mutex<HashMap<u32, u64>>,
+    /// The links' keys in the `LINKS` map, by host end, as the last full reading found them.
+    keys: Mutex<HashMap<(u64, u32), u64>>,
 }
 
 /// A way in which the kernel's state falls short of a whole fence.
@@ -133,7 +133,7 @@ impl Fences {
                 None => reading.faults.push(Fault::Detached { link: name }),
                 Some(1..) => reading.faults.push(Fault::NotFirst { link: name }),
                 Some(0) => {
-                    let key = match fence.keys.lock().entry(link.index) {
+                    let key = match fence.keys.lock().entry(link.host_end()) {
                         Entry::Occupied(known) => *known.get(),
                         Entry::Vacant(slot) => *slot.insert(end.key(&self.link_program()?)?),
                     };
@@ -167,8 +167,12 @@ impl Fences {
             reading.attached.iter().filter(lacks_pin).map(|it| Fault::PinMissing(it.program.clone())),
         );
         for link in links.into_iter().filter(|link| link.reach != Reach::Inside) {
-            let known = fence.record.links.iter().find(|known| known.index == link.index);
-            let host_end = known.and_then(|known| fence.confirmed_host_end(known, &link));
+            let confirmed = fence
+                .record
+                .links
+                .iter()
+                .find_map(|known| Some((known, fence.confirmed_host_end(known, &link)?)));
+            let (known, host_end) = confirmed.unzip();
             let is_read = |known: &FencedLink| fence.host_end(known).is_some_and(|end| end.chain().is_ok());
             match (host_end, link.reach) {
                 (Some(end), _) if known.is_some_and(is_read) => {
@@ -250,14 +254,14 @@ impl Fence {
     }
 
     /// The processes in the workload's cgroup, whichever namespace they are in.
-    pub fn neighbours(&self) -> Vec<u32> {
+    pub fn neighbours(&self) -> std::io::Result<Vec<u32>> {
         // Not by its path, which a restarted container takes again.
-        locate::in_cgroup(&locate::fd_path(&self.cgroup))
+        locate::try_in_cgroup(&locate::fd_path(&self.cgroup))
     }
 
     /// The processes in both the workload's cgroup and its namespace.
-    pub fn processes(&self) -> Vec<u32> {
-        self.neighbours().into_iter().filter(|&pid| locate::is_in(pid, &self.netns)).collect()
+    pub fn processes(&self) -> std::io::Result<Vec<u32>> {
+        Ok(self.neighbours()?.into_iter().filter(|&pid| locate::is_in(pid, &self.netns)).collect())
     }
 
     pub(super) fn host_end(&self, link: &FencedLink) -> Option<HostEnd<'_>> {

@@ -86,16 +86,40 @@ pub fn is_in(pid: u32, netns: &NetNs) -> bool {
     fs::metadata(format!("/proc/{pid}/ns/net")).is_ok_and(|file| file.ino() == netns.inode())
 }
 
-/// The processes in a cgroup and in those below it.
+pub fn threads(pid: u32) -> impl Iterator<Item = u32> {
+    names_in(Path::new(&format!("/proc/{pid}/task"))).filter_map(|name| name.parse().ok())
+}
+
+/// A live thread of a process. `/proc` shows little of one whose main thread has exited, but it runs on.
+pub fn live(pid: u32) -> Option<u32> {
+    let is_live = |id: &u32| Path::new(&format!("/proc/{id}/ns/net")).exists();
+    Some(pid).filter(is_live).or_else(|| threads(pid).find(is_live))
+}
+
+/// As [`try_in_cgroup`], for callers to whom a failure means the same as no process.
 pub fn in_cgroup(dir: &Path) -> Vec<u32> {
-    let procs = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
-    let below = fs::read_dir(dir).into_iter().flatten().flatten();
-    let below = below.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    procs
-        .lines()
-        .filter_map(|pid| pid.parse().ok())
-        .chain(below.flat_map(|entry| in_cgroup(&entry.path())))
-        .collect()
+    try_in_cgroup(dir).unwrap_or_default()
+}
+
+/// A live thread of each process in a cgroup and in those below it. A removed cgroup has none.
+pub fn try_in_cgroup(dir: &Path) -> std::io::Result<Vec<u32>> {
+    let read = || {
+        let procs = fs::read_to_string(dir.join("cgroup.procs"))?;
+        let mut all: Vec<_> = procs.lines().filter_map(|pid| live(pid.parse().ok()?)).collect();
+        // Folders count their subfolders among their links, which spares listing a cgroup's many files.
+        if fs::metadata(dir)?.nlink() > 2 {
+            for below in
+                fs::read_dir(dir)?.flatten().filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()))
+            {
+                all.extend(try_in_cgroup(&below.path())?);
+            }
+        }
+        Ok(all)
+    };
+    read().or_else(|error: std::io::Error| match error.raw_os_error() {
+        Some(libc::ENOENT | libc::ENODEV) => Ok(Vec::new()),
+        _ => Err(error),
+    })
 }
 
 /// A process's cgroup, as a path below the root of the v2 tree.

@@ -124,6 +124,7 @@ pub struct Allowed {
 /// A link of the sandbox whose host end was given the link program.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FencedLink {
+    /// Its index in the sandbox when it was fenced, which decides its rule.
     pub index: u32,
     pub host_name: String,
     pub host_index: u32,
@@ -132,12 +133,19 @@ pub struct FencedLink {
     pub host_netns_inode: u64,
 }
 
-/// What happened before the fence went up.
+impl FencedLink {
+    /// What names a link. The sandbox can change everything about its own end.
+    pub fn host_end(&self) -> (u64, u32) {
+        (self.host_netns, self.host_index)
+    }
+}
+
+/// What happened while the sandbox had no whole fence.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unfenced {
-    /// How long the sandbox's oldest process had run, to the kernel's clock tick.
+    /// At most how long: before the fence went up, in audit mode, and in each gap that the agent repaired.
     pub milliseconds: u64,
-    /// What its links had sent, less the kernel's own IPv6 housekeeping.
+    /// What its links had sent when the fence went up, less the kernel's own IPv6 housekeeping.
     pub packets: u64,
 }
 
@@ -161,6 +169,16 @@ impl Record {
             peers: slots(&self.topology.peers()),
             gateways: slots(&self.allowed.gateways),
         }
+    }
+
+    /// The time since the fence went up in its present mode.
+    pub fn age(&self) -> std::time::Duration {
+        (Utc::now() - self.fenced_at).to_std().unwrap_or_default()
+    }
+
+    pub(super) fn unfenced_so_far(&self) -> Unfenced {
+        let audited = if self.mode == Mode::Audit { self.age().as_millis() as u64 } else { 0 };
+        Unfenced { milliseconds: self.unfenced.milliseconds + audited, ..self.unfenced }
     }
 
     fn key(&self) -> Key {

@@ -60,7 +60,8 @@ impl Fences {
             let host = locate::by_cookie(link.host_netns, link.host_netns_inode, record.pid);
             host.is_some_and(|netns| HostEnd { netns: &netns, index: link.host_index }.name().is_ok())
         };
-        Ok(!record.links.iter().any(is_alive))
+        // With no descriptor to spare, the search finds nothing.
+        Ok(!record.links.iter().any(is_alive) && crate::sys::netns::NetNs::current().is_ok())
     }
 
     /// The caller holds the lock. Each step can be repeated, and the record goes last.

@@ -5,13 +5,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use procfs::process::Process;
-
 /// Where the cgroup v2 tree is mounted.
 pub fn mount_point() -> io::Result<PathBuf> {
-    let mounts = Process::myself().and_then(|me| me.mountinfo()).map_err(io::Error::other)?;
-    let mount = mounts.into_iter().find(|mount| mount.fs_type == "cgroup2");
-    mount.map(|mount| mount.mount_point).ok_or_else(|| {
+    let mount = super::mounts::of("/proc/thread-self")?.into_iter().find(|mount| mount.fs_type == "cgroup2");
+    mount.map(|mount| mount.point).ok_or_else(|| {
         io::Error::new(
             io::ErrorKind::NotFound,
             "cgroup v2 is not mounted; run `mount -t cgroup2 none /sys/fs/cgroup/unified`",

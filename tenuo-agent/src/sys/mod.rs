@@ -4,6 +4,7 @@ pub mod bpf;
 pub mod cgroup;
 pub mod link_events;
 pub mod mount;
+pub mod mounts;
 pub mod netns;
 pub mod pidfd;
 pub mod privileges;

@@ -7,6 +7,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 
+const PIDFD_THREAD: libc::c_long = libc::O_EXCL as libc::c_long;
+
 /// The cookie of the socket's network namespace.
 pub fn netns_cookie(socket: BorrowedFd) -> io::Result<u64> {
     Ok(u64::from_ne_bytes(option(socket, libc::SO_NETNS_COOKIE)?))
@@ -21,7 +23,11 @@ pub fn of_process(pid: u32, fd: RawFd) -> io::Result<Option<(libc::c_int, u64)>>
         }
     };
     let read = || {
-        let process = open(libc::SYS_pidfd_open, pid.into(), 0)?;
+        // A process whose main thread has exited is named by another thread, which takes Linux 6.9.
+        let process = match open(libc::SYS_pidfd_open, pid.into(), 0) {
+            Err(Errno::EINVAL | Errno::ENOENT) => open(libc::SYS_pidfd_open, pid.into(), PIDFD_THREAD),
+            process => process,
+        }?;
         let socket = open(libc::SYS_pidfd_getfd, process.as_raw_fd().into(), fd.into())?;
         let family = libc::c_int::from_ne_bytes(option(socket.as_fd(), libc::SO_DOMAIN)?);
         Ok((family, u64::from_ne_bytes(option(socket.as_fd(), libc::SO_NETNS_COOKIE)?)))

@@ -72,6 +72,10 @@ fn calls_follow_openshells_policy() {
     caller.trust("other", "");
     assert_eq!(caller.call("other"), UNPROVEN);
     assert_eq!(caller.call("box"), UNPROVEN);
+    drop(agent);
+    let agent = Agent::start(&lab, &format!("{FROM_FILE}\n{MIDDLEWARE}"));
+    agent.await_row("box", "policy", "open");
+    assert_eq!(caller.call("box"), UNPROVEN);
     lab.write("openshell.yaml", CLOSED_POLICY);
     caller.await_answer("box", "allow");
     agent.await_row("box", "verdict", "closed");

@@ -99,6 +99,7 @@ fn what_the_host_takes_away_is_restored_and_the_gap_recorded() {
     let lab = Lab::new();
     let (_sandbox, wire) = noisy(&lab, |sandbox| sandbox.fence(&lab, "box", ""));
     let agent = Agent::start(&lab, "");
+    let before = listed(&lab)[0]["unfenced"]["milliseconds"].as_u64();
     let remove_all = |lab: &Lab| drop(std::fs::remove_dir_all(lab.pin_dir()));
     type Harm = fn(&Lab);
     let harms: [(Harm, &str); 4] = [
@@ -119,6 +120,7 @@ fn what_the_host_takes_away_is_restored_and_the_gap_recorded() {
         assert_eq!((listed(&lab).len(), wire.probes()), (1, 0), "{finding}");
     }
 
+    assert!(listed(&lab)[0]["unfenced"]["milliseconds"].as_u64() > before);
     drop(agent);
     intruder::detach_from(&lab, "host0");
     eventually("the control", || (wire.probes() > 0).then_some(()));
@@ -141,8 +143,29 @@ fn a_link_that_is_added_later_gets_the_link_program() {
     eventually("the control", || (wire.probes() > 0).then_some(()));
     agent.await_row("box", "state", "unfenced");
     drop(sandbox);
-    eventually("the agent to let go", || (agent.status()["sandboxes"] == serde_json::json!([])).then_some(()));
+    eventually("the agent to let go", || {
+        (agent.status()["sandboxes"] == serde_json::json!([])).then_some(())
+    });
     assert_eq!(map_entries(&lab) + pins(&lab, "links").len(), 0);
+}
+
+#[test]
+fn a_link_that_the_workload_moves_away_stays_fenced() {
+    let lab = Lab::new();
+    let (sandbox, mut nested, wire) = (Workload::with_veth(), Workload::isolated(), Wire::listen());
+    sandbox.fence(&lab, "box", "");
+    let index = listed(&lab)[0]["links"][0]["index"].clone();
+    sandbox.ip(&format!("link set eth0 netns {}", nested.pid()));
+    sandbox.ip(&format!("link add eth0 index {index} type veth peer name other netns {}", nested.pid()));
+    nested.ip("link set eth0 up");
+    let _agent = Agent::start(&lab, "");
+    assert_eq!(listed(&lab)[0]["links"].as_array().unwrap().len(), 2);
+    nested.probe.does(&stray_frame("eth0"));
+    assert_eq!(wire.probes(), 0);
+
+    lab.agent("fence remove box").run().ok();
+    nested.probe.does(&stray_frame("eth0"));
+    assert_eq!(wire.probes(), 1);
 }
 
 #[test]

@@ -17,7 +17,10 @@ fn flushing_the_sandboxs_rules_opens_nothing() {
     let lab = Lab::new();
     let (mut sandbox, wire) = (Workload::with_veth(), Wire::listen());
     let mut leaks_after_a_flush = |fence: &dyn Fn(&Workload)| {
-        nft(&sandbox, "add table inet t; add chain inet t out { type filter hook output priority 0; policy drop; }");
+        nft(
+            &sandbox,
+            "add table inet t; add chain inet t out { type filter hook output priority 0; policy drop; }",
+        );
         fence(&sandbox);
         nft(&sandbox, "flush ruleset");
         sandbox.probe.tries("udp 10.200.0.1:53");

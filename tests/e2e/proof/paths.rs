@@ -138,18 +138,21 @@ paths! {
         leaver.does("udp 10.200.0.1:53");
         assert!(scene.wire.probes() > 0);
         let mut root = scene.sandbox.another_probe();
-        root.does("send-kept");
+        root.does("rename-badly");
         Some(Box::new(root))
     };
     host_socket: "open host_sockets", "engine.sock", |scene| {
-        let path = scene.lab.path("engine.sock");
+        let path = scene.lab.path("an engine.sock");
+        let odd = <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(b"\xff");
+        let odd = UnixListener::bind(scene.lab.dir().join(odd)).unwrap();
+        std::os::unix::fs::symlink(&path, scene.lab.path("link")).unwrap();
         let listener = UnixListener::bind(&path).unwrap();
         Command::new("chmod").arg("777").arg(&path).run().ok();
-        scene.sandbox.probe.does(&format!("unix {}", path.display()));
+        scene.sandbox.probe.does(&format!("unix {}", scene.lab.path("link").display()));
         let mut received = String::new();
         listener.accept().unwrap().0.read_to_string(&mut received).unwrap();
         assert_eq!(received, "tenuo-probe");
-        Some(Box::new(listener))
+        Some(Box::new((listener, odd)))
     };
     process_outside_the_namespace: "open outside_processes", "runs outside", |scene| {
         let mut probe = Probe::start(&mut Command::new(tools::probe()));

@@ -113,6 +113,7 @@ fn run(words: &[&str], kept: &mut Vec<Socket>) -> io::Result<()> {
         ["unix", path] => std::os::unix::net::UnixStream::connect(path)?.write_all(PAYLOAD),
         ["write-stderr"] => io::stderr().write_all(PAYLOAD),
         ["keep-vsock"] => Socket::new(Domain::VSOCK, Type::STREAM, None).map(|socket| kept.push(socket)),
+        ["rename-badly"] => Ok(nix::sys::prctl::set_name(c"\xff")?),
         ["stay"] => loop {
             std::thread::park();
         },

@@ -52,6 +52,8 @@ impl Keeper {
         // This also moves the fence to our build of the programs. The first glance reports a failure.
         let is_repaired = fences.repair(&mut fence).is_ok();
         if !found.is_empty() {
+            // Nothing says when it happened.
+            fences.note_gap(&mut fence, record.age())?;
             self.raise(Some(&record.id), findings::of_faults(&found, is_repaired, None));
         }
         let is_it = |it: &Sandbox| {
@@ -79,8 +81,8 @@ impl Keeper {
             self.update(rival, Sandbox::doubt);
         }
         let Some(sandbox) = self.sandboxes.get_mut(&serial) else { return };
-        (sandbox.key, sandbox.origin) = (Some(key), origin);
-        if sandbox.name != name {
+        sandbox.origin = origin;
+        if sandbox.key.replace(key).is_none() || sandbox.name != name {
             sandbox.name = name;
             sandbox.policy_task = Some(self.services.policies.follow(serial, sandbox));
         }
@@ -128,10 +130,18 @@ impl Keeper {
     }
 
     fn guard(&mut self, serial: Serial, fence: Fence, took: Option<Duration>) {
+        // While fencing failed part way, its record may have been adopted as another sandbox.
+        self.sandboxes.retain(|&other, it| other == serial || it.netns() != Some(fence.record.netns));
         let watch = links::watch(&fence.netns, serial, self.services.inbox.clone());
         let watch = watch.inspect_err(|error| tracing::warn!("cannot watch a sandbox's links: {error}")).ok();
-        let guarded =
-            Guarded { fence, faults: Vec::new(), last_whole: Instant::now(), took, _link_watch: watch };
+        let guarded = Guarded {
+            fence,
+            faults: Vec::new(),
+            last_whole: Instant::now(),
+            next_repair: Instant::now(),
+            took,
+            _link_watch: watch,
+        };
         self.set_state(serial, State::Fenced(Box::new(guarded)));
     }
 
@@ -197,8 +207,8 @@ impl Keeper {
 /// keeps its own when the kubelet gives it a new namespace.
 fn is_empty(fence: &Fence) -> bool {
     if matches!(fence.record.origin, Origin::Command | Origin::Kubernetes) {
-        fence.processes().is_empty()
+        fence.processes().is_ok_and(|all| all.is_empty())
     } else {
-        fence.neighbours().is_empty()
+        fence.neighbours().is_ok_and(|all| all.is_empty())
     }
 }

@@ -21,7 +21,7 @@ use crate::discovery::{Change, Runtime};
 use crate::fence::{Fences, Mode};
 use crate::proof::kernel::KernelPart;
 use crate::proof::relay::InForce;
-use crate::proof::{Host, NodeKey, Strictness};
+use crate::proof::{Host, NodeKey, Strictness, Verdict};
 use crate::sandbox_id::SandboxId;
 use crate::text::{Printable, Trouble};
 
@@ -110,6 +110,8 @@ impl Keeper {
                 // Only a pass over every fence confirms the proofs in force.
                 self.services.in_force.send_modify(|_| ());
                 self.report();
+                // However long the pass took, messages get their turn.
+                due = due.max(Instant::now() + GLANCE / 3);
             }
             let Ok(message) = messages.recv_timeout(due.saturating_duration_since(Instant::now())) else {
                 continue;
@@ -159,8 +161,19 @@ impl Keeper {
             let Some(Ok(fence)) = sandbox.guarded().map(|guarded| guarded.fence.try_clone()) else {
                 continue;
             };
-            sandbox.is_proving =
-                self.services.prover.send(prover::Job { serial, round: sandbox.round, fence }).is_ok();
+            sandbox.is_proving = self
+                .services
+                .prover
+                .send(prover::Job {
+                    serial,
+                    round: sandbox.round,
+                    fence,
+                    is_hasty: sandbox
+                        .kernel
+                        .as_ref()
+                        .is_some_and(|(part, _)| part.verdict != Verdict::Closed),
+                })
+                .is_ok();
         }
         self.advance_gate();
     }

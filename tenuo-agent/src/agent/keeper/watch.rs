@@ -41,13 +41,15 @@ impl Keeper {
         }
         let (id, is_news) = (sandbox.id.clone(), faults != guarded.faults);
         if faults.contains(&Fault::Removed) {
-            // `exec` removes its fence when its sandbox has ended, which is no news.
-            match std::mem::replace(&mut sandbox.state, State::Waiting(String::new())) {
-                State::Fenced(guarded) if !guarded.fence.processes().is_empty() => {
-                    self.set_state(serial, State::Removed(Box::new(guarded.fence)));
-                }
-                _ => self.release_if_ended(serial),
+            if let State::Fenced(guarded) =
+                std::mem::replace(&mut sandbox.state, State::Waiting(String::new()))
+            {
+                sandbox.state = State::Removed(Box::new(guarded.fence));
             }
+            sandbox.doubt();
+            // `exec` removes its fence when its sandbox has ended, which is worth no finding.
+            self.release_if_ended(serial);
+            self.update(serial, |_| ());
             return;
         }
         if is_news {
@@ -60,16 +62,25 @@ impl Keeper {
             return;
         };
         // A sandbox that is ending loses its cgroup and links first, which is no tampering.
-        if guarded.fence.neighbours().is_empty() {
+        let is_ending = guarded.fence.neighbours().is_ok_and(|all| all.is_empty());
+        let is_tampering = is_news && faults.iter().any(|fault| !matches!(fault, Fault::Uncovered { .. }));
+        if is_ending || (Instant::now() < guarded.next_repair && !faults.is_empty() && !is_tampering) {
             guarded.faults = faults;
             return;
         }
         let (fences, recorded) = (&self.services.fences, guarded.fence.record.clone());
+        let began = Instant::now();
         let repaired = fences.repair(&mut guarded.fence).and_then(|()| fences.read(&guarded.fence));
         guarded.faults = repaired.map_or_else(|_| faults.clone(), |reading| reading.faults);
         let (is_whole, gap) = (guarded.faults.is_empty(), guarded.last_whole.elapsed());
+        guarded.next_repair = if is_whole { began } else { Instant::now() + began.elapsed() * 50 };
         // `fence add` may have changed the rule, which the repair has now read.
         let was_changed = faults == [Fault::WrongRule] && recorded.rule() != guarded.fence.record.rule();
+        if is_whole && !was_changed {
+            guarded.last_whole = Instant::now();
+            // The finding records the gap even if the record cannot.
+            let _ = fences.note_gap(&mut guarded.fence, gap);
+        }
         if !faults.is_empty() && !was_changed && (is_news || is_whole) {
             self.raise(Some(&id), findings::of_faults(&faults, is_whole, Some(gap)));
         }

@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
-use std::fs;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
-use procfs::process::{FDTarget, Process, Status};
+use procfs::process::{FDTarget, Status};
 use serde::{Deserialize, Serialize};
 
+use super::processes::{self, MAX_DESCRIPTORS, name, namespace, process};
 use super::{Path, Row, mounts};
 use crate::fence::{Fence, Origin, Topology, locate};
 use crate::proof::Verdict;
@@ -50,37 +49,39 @@ impl fmt::Display for Confinement {
     }
 }
 
-/// What is the same for all sandboxes, read at most once a second.
-#[derive(Default)]
+/// What is the same for all sandboxes.
 pub struct HostView {
-    read_at: Option<Instant>,
+    read_at: Instant,
     /// Processes by the inode of their network namespace.
     processes: HashMap<u64, Vec<u32>>,
     sockets: mounts::HostSockets,
 }
 
 impl HostView {
-    fn refresh(&mut self) {
-        if self.read_at.is_some_and(|at| at.elapsed() < Duration::from_secs(1)) {
-            return;
+    /// Gives what `cache` holds, or reads it again after a second.
+    pub fn recent(cache: &mut Option<Self>) -> io::Result<&Self> {
+        if let Some(view) = cache.take().filter(|view| view.read_at.elapsed() < Duration::from_secs(1)) {
+            return Ok(cache.insert(view));
         }
-        *self = Self {
-            read_at: Some(Instant::now()),
-            processes: HashMap::new(),
-            sockets: mounts::HostSockets::read(),
-        };
-        for pid in locate::pids().into_iter().filter(|&pid| pid != std::process::id()) {
-            if let Some(inode) = namespace(pid, "net") {
-                self.processes.entry(inode).or_default().push(pid);
-            }
+        let mut processes = HashMap::<_, Vec<_>>::new();
+        for pid in
+            locate::pids().into_iter().filter(|&pid| pid != std::process::id()).filter_map(locate::live)
+        {
+            processes.entry(namespace(pid, "net").unwrap_or_default()).or_default().push(pid);
         }
+        Ok(cache.insert(Self { read_at: Instant::now(), processes, sockets: mounts::HostSockets::read()? }))
     }
 }
 
-pub fn rows(fence: &Fence, host: &mut HostView) -> (Vec<Row>, Option<Confinement>) {
-    host.refresh();
-    let in_cgroup = fence.neighbours();
-    let (mut inside, outside): (Vec<_>, Vec<_>) =
+/// The rows about processes. If they cannot all be read, one row says so.
+pub fn rows(fence: &Fence, host: &mut Option<HostView>) -> (Vec<Row>, Option<Confinement>) {
+    let read = HostView::recent(host).and_then(|host| read(fence, host));
+    read.unwrap_or_else(|error| (vec![Row::unread(Path::SocketHooks, &error)], None))
+}
+
+fn read(fence: &Fence, host: &HostView) -> io::Result<(Vec<Row>, Option<Confinement>)> {
+    let in_cgroup = BTreeSet::from_iter(fence.neighbours()?);
+    let (mut inside, mut outside): (Vec<_>, Vec<_>) =
         in_cgroup.iter().partition(|&&pid| locate::is_in(pid, &fence.netns));
     let strays = host.processes.get(&fence.netns.inode()).into_iter().flatten();
     let strays: Vec<_> =
@@ -91,8 +92,12 @@ pub fn rows(fence: &Fence, host: &mut HostView) -> (Vec<Row>, Option<Confinement
     inside.sort_unstable();
 
     let pause = (fence.record.origin == Origin::Kubernetes).then(|| pause(&inside)).flatten();
-    let workload = inside.iter().filter(|&&pid| Some(pid) != pause);
-    let statuses: Vec<_> = workload.filter_map(|&pid| Some((pid, process(pid)?.status().ok()?))).collect();
+    let workload: Vec<_> = inside.iter().copied().filter(|&pid| Some(pid) != pause).collect();
+    // Each thread has its own capabilities and namespace.
+    let statuses = processes::threads(&workload)?;
+    outside.extend(
+        statuses.iter().map(|&(thread, _)| thread).filter(|&thread| !locate::is_in(thread, &fence.netns)),
+    );
     let fix = "end that process, or start it through the sandbox's supervisor";
     let rows = vec![
         Row::unless(
@@ -103,7 +108,7 @@ pub fn rows(fence: &Fence, host: &mut HostView) -> (Vec<Row>, Option<Confinement
         ),
         foreign_sockets(fence, &inside),
         capabilities(fence, &statuses),
-        mounts::row(&inside, &host.sockets),
+        mounts::row(&inside, &host.sockets).unwrap_or_else(|error| Row::unread(Path::HostSockets, &error)),
         outside_processes(fence, &inside, &outside),
     ];
     let statuses = || statuses.iter().map(|(_, status)| status);
@@ -113,7 +118,7 @@ pub fn rows(fence: &Fence, host: &mut HostView) -> (Vec<Row>, Option<Confinement
             capabilities: format!("{:x}", statuses().fold(0, |all, status| all | status.capprm)),
             no_new_privs: statuses().all(|status| status.nonewprivs == Some(1)),
         });
-    (rows, confinement)
+    Ok((rows, confinement))
 }
 
 /// The process that holds a pod's namespaces. containerd leaves it a container's default capabilities,
@@ -128,6 +133,7 @@ fn pause(inside: &[u32]) -> Option<u32> {
 
 fn foreign_sockets(fence: &Fence, inside: &[u32]) -> Row {
     let (mut seen, mut found) = (BTreeSet::new(), Vec::new());
+    let mut left = MAX_DESCRIPTORS;
     for &pid in inside {
         let mut look = || -> io::Result<()> {
             let Some(process) = process(pid) else { return Ok(()) };
@@ -135,9 +141,12 @@ fn foreign_sockets(fence: &Fence, inside: &[u32]) -> Row {
                 Err(procfs::ProcError::NotFound(_)) => return Ok(()),
                 fds => fds.map_err(io::Error::other)?,
             };
-            for fd in
-                fds.flatten().filter(|fd| matches!(fd.target, FDTarget::Socket(inode) if seen.insert(inode)))
-            {
+            for fd in fds.flatten() {
+                left =
+                    left.checked_sub(1).ok_or_else(|| processes::too_many("descriptors", MAX_DESCRIPTORS))?;
+                if !matches!(fd.target, FDTarget::Socket(inode) if seen.insert(inode)) {
+                    continue;
+                }
                 let kind = match socket::of_process(pid, fd.fd)? {
                     Some((libc::AF_VSOCK, _)) => "a vsock",
                     Some((libc::AF_UNIX | libc::AF_NETLINK | libc::AF_ALG, _)) | None => continue,
@@ -198,7 +207,7 @@ fn capabilities(fence: &Fence, statuses: &[(u32, Status)]) -> Row {
 fn outside_processes(fence: &Fence, inside: &[u32], outside: &[u32]) -> Row {
     let session = |pid| Some(process(pid)?.stat().ok()?.session);
     let is_first = |&pid: &u32| {
-        let ids = process(pid).and_then(|process| process.status().ok()?.nspid).unwrap_or_default();
+        let ids = processes::status(pid).ok().flatten().and_then(|status| status.nspid).unwrap_or_default();
         ids.len() > 1 && ids.last() == Some(&1)
     };
     let is_veth = matches!(fence.record.topology, Topology::Veth { .. });
@@ -229,17 +238,4 @@ fn outside_processes(fence: &Fence, inside: &[u32], outside: &[u32]) -> Row {
         None => "every process of the sandbox runs in the fenced namespace",
     };
     Row::unless(Path::OutsideProcesses, &found, fix, evidence)
-}
-
-pub fn namespace(pid: u32, kind: &str) -> Option<u64> {
-    Some(fs::metadata(format!("/proc/{pid}/ns/{kind}")).ok()?.ino())
-}
-
-pub fn process(pid: u32) -> Option<Process> {
-    Process::new(pid.cast_signed()).ok()
-}
-
-fn name(pid: u32) -> String {
-    let comm = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
-    format!("process {pid} ({})", String::from_utf8_lossy(comm.trim_ascii_end()))
 }
