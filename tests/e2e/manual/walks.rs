@@ -36,7 +36,7 @@ fn warrants_are_provisioned_used_approved_and_delegated() {
     let mut server =
         server.arg(tools::repo("tests/python/mcp_server.py")).args(["--port=8931", "--host=0.0.0.0"]).start();
     tenuo_tests::ip("address add 192.0.2.10/32 dev lo");
-    let policy = Page::read("examples/nemo/sandbox.yaml").text;
+    let policy = Page::read("docs/nemo/sandbox.yaml").text;
     lab.write("sandbox.yaml", policy.split("network_middlewares").next().unwrap());
     let _sandboxes = ["triage", "helper"].map(|id| {
         let proxy = "tenuo-agent holder proxy --upstream http://192.0.2.10:8931/mcp";
