@@ -113,6 +113,31 @@ fn a_pod_waits_for_its_supervisor_and_then_stays_fenced_while_it_runs() {
 
 #[test]
 #[ignore = "runs a Kubernetes cluster"]
+fn a_supervisor_that_goes_while_the_agent_is_down_loses_its_place_in_the_fence() {
+    let lab = Lab::new();
+    let mut cluster = Cluster::start(&lab);
+    let _node = Node::start(&lab, "bridge", &[]);
+    cluster.start_controllers();
+    let agent = run(&lab, "");
+    cluster.create(&[
+        service("a", "workload", SERVICE),
+        pod("a", "a", "workload"),
+        pod("s", "a", "supervisor"),
+    ]);
+    let supervisor = cluster.running("s");
+    fenced(&lab, "a", &[&supervisor]);
+    drop(agent);
+    cluster.kubectl("delete pod s").run().ok();
+    fenced(&lab, "a", &[&supervisor]);
+
+    let _agent = run(&lab, "");
+    fenced(&lab, "a", &[]);
+    let status = lab.agent("status --format json").run().stdout;
+    assert!(!status.contains("no address yet"), "{status}");
+}
+
+#[test]
+#[ignore = "runs a Kubernetes cluster"]
 fn a_pod_whose_namespace_is_made_anew_is_fenced_anew() {
     let lab = Lab::new();
     let mut cluster = Cluster::start(&lab);

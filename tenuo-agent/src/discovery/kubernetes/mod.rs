@@ -18,7 +18,8 @@ use tokio::sync::mpsc::UnboundedSender;
 pub use config::Config;
 
 use super::{Change, Runtime, RuntimeState};
-use crate::fence::Origin;
+use crate::fence::{Fences, Origin};
+use crate::paths;
 use crate::text::error_chain;
 use cgroups::PodCgroups;
 use cluster::Cluster;
@@ -30,7 +31,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// Starts watching, if this is a pod or a kubeconfig is given.
 pub fn start(config: &Config, changes: &UnboundedSender<Change>) {
     if let Some(address) = config.address() {
-        let pods = Pods::new(config.node(), changes.clone());
+        let fenced = Fences::open(&paths::pin_dir()).and_then(|fences| fences.list());
+        let fenced =
+            fenced.inspect_err(|error| tracing::warn!("cannot list fenced pods: {}", error_chain(error)));
+        let pods = Pods::new(config.node(), changes.clone(), &fenced.unwrap_or_default());
         tokio::spawn(
             Watch { config: config.clone(), changes: changes.clone(), pods, address, state: None }.run(),
         );

@@ -10,7 +10,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::cgroups::PodCgroups;
 use super::cluster::{Changed, Channel, Cluster, Pair, Workload};
 use crate::discovery::{Change, Key, Layout, Sighting, Target};
-use crate::fence::{Origin, Topology, links, locate};
+use crate::fence::{Origin, Record, Topology, links, locate};
 use crate::sys::netns::NetNs;
 
 /// A pod's first process joins its cgroup and then its namespace, and only the first step is an event.
@@ -24,6 +24,8 @@ pub struct Pods {
     /// By uid. A pod stays here while it runs, whatever becomes of its labels or its API object.
     runs: HashMap<String, Run>,
     settling: HashMap<String, Settling>,
+    /// The control port of each pod that an earlier run of the agent fenced, by its namespace's cookie.
+    inherited: HashMap<u64, u16>,
 }
 
 /// One pod in one network namespace. The kubelet makes a new namespace if the old one's holder dies.
@@ -58,8 +60,14 @@ enum Plan {
 const NO_ROUTE: Plan = Plan::Wait("the pod has no route to its supervisor");
 
 impl Pods {
-    pub fn new(node: String, changes: UnboundedSender<Change>) -> Self {
-        Self { node, changes, runs: HashMap::new(), settling: HashMap::new() }
+    pub fn new(node: String, changes: UnboundedSender<Change>, fenced: &[Record]) -> Self {
+        let port = |record: &Record| match record.topology {
+            Topology::Pod { port, .. } => port,
+            _ => Topology::CONTROL_PORT,
+        };
+        let pods = fenced.iter().filter(|record| record.origin == Origin::Kubernetes);
+        let inherited = pods.map(|record| (record.netns, port(record))).collect();
+        Self { node, changes, runs: HashMap::new(), settling: HashMap::new(), inherited }
     }
 
     pub fn api_changed(&mut self, changed: &Changed, cluster: &Cluster, cgroups: &PodCgroups, at: Instant) {
@@ -128,7 +136,8 @@ impl Pods {
             None if place.is_some() || (said_to_run && (cgroup.is_none() || !pids.is_empty())) => {
                 let key =
                     Key(format!("kubernetes/{uid}/{}", place.as_ref().map_or(0, |it| it.netns.inode())));
-                Run { key, pair, workload, place: None, port: None, told: None }
+                let port = place.as_ref().and_then(|it| self.inherited.remove(&it.netns.cookie().ok()?));
+                Run { key, pair, workload, place: None, port, told: None }
             }
             None => return is_settled,
         };
