@@ -19,6 +19,8 @@ use crate::text::Printable;
 use crate::{keys, userfile};
 
 const MAX_LISTING_BYTES: u64 = 64 << 20;
+/// A sandbox can find two calls whose hashes share fewer digits, and swap one for the other.
+const MIN_UNSEEN_DIGITS: usize = 32;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,7 +30,7 @@ pub struct Args {
     /// Read the output of `holder pending --json` from this file, and print the approval
     #[arg(long, value_name = "FILE", conflicts_with = "sandbox")]
     pending: Option<PathBuf>,
-    /// The request's hash, or at least its first 8 digits; needed if several calls wait
+    /// The request's hash, or at least its first 8 digits (32 with --yes); needed if several calls wait
     #[arg(long, value_name = "HASH")]
     request: Option<String>,
     /// The approver's secret key
@@ -61,6 +63,12 @@ struct Approved {
 }
 
 pub fn run(args: Args) -> Outcome {
+    if args.yes && args.request.as_ref().is_some_and(|hash| hash.trim().len() < MIN_UNSEEN_DIGITS) {
+        return Err(format!(
+            "with --yes, give at least {MIN_UNSEEN_DIGITS} digits of the request's hash; fewer could match another call"
+        ))
+        .or_usage();
+    }
     let key = keys::read_secret(&args.approver_key).or_usage()?;
     let sandbox = args.sandbox.as_deref().map(|name| args.remote.reach(name));
     super::block_on(async {

@@ -54,7 +54,7 @@ impl Refusal {
         let Held { request_hash, got, need } = &held;
         let message = format!(
             "the call waits for approval ({got} of {need} so far); ask an operator to approve request \
-             {request_hash:.12}, then make the same call again"
+             {request_hash}, then make the same call again"
         );
         Self { held: Some(held), ..Self::local("approval-required", message) }
     }

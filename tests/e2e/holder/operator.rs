@@ -148,6 +148,24 @@ fn approve_asks_on_a_terminal_and_signs_only_on_yes() {
 }
 
 #[test]
+fn approve_signs_unseen_only_for_a_hash_too_long_to_forge() {
+    let lab = lab_with_keys();
+    install(&lab, DEMO_GRANT);
+    let held = lab.agent(&format!("call {RESTART} --mcp-url {SERVER}")).run().expect_status(1);
+    let pending = lab.agent("holder pending --json").run().ok();
+    lab.write("pending.json", &pending.stdout);
+    let hash = pending.json()[0]["request_hash"].as_str().unwrap().to_owned();
+    assert!(held.to_string().contains(&format!("approve request {hash}")), "{held}");
+
+    let approve = |digits: usize| {
+        lab.agent(&format!("approve --pending pending.json {AS_ANN} --request {}", &hash[..digits])).run()
+    };
+    let refused = approve(31).expect_status(2);
+    assert!(refused.stderr.contains("32 digits") && refused.stdout.is_empty(), "{refused}");
+    assert!(!approve(32).ok().stdout.is_empty());
+}
+
+#[test]
 fn no_command_replaces_a_key() {
     let lab = lab_with_keys();
     let before = fs::read(lab.path("issuer.key")).unwrap();
