@@ -77,6 +77,7 @@ impl ChainCache {
         let chain = Arc::new(Chain::new(&warrants).ok_or_else(unreadable)?);
         evidence.chain = Some(chain.clone());
         chain.check_standing(trust)?;
+        super::check_regexes(&warrants.0).map_err(|limit| Denial::invalid(limit.to_string()))?;
         chain.authorizer().verify_chain_as_of(&warrants.0, trust.now)?;
         self.0.insert(text.into(), chain.clone());
         Ok(chain)

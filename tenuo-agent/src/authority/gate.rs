@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::RwLock;
 use tokio::sync::Notify;
 
+use super::policy::same_host;
 use super::{Denial, Reason};
 use crate::sandbox_id::SandboxId;
 
@@ -126,7 +127,7 @@ impl Gate {
             return Some(Passage::Refused(standing.proof));
         }
         let is_it = |(name, number): &Server| {
-            name.eq_ignore_ascii_case(host) && number.is_none_or(|number| u32::from(number) == port)
+            same_host(name, host) && number.is_none_or(|number| u32::from(number) == port)
         };
         standing
             .audited

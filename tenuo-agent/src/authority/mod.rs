@@ -3,9 +3,12 @@
 mod chain;
 mod decision;
 pub mod gate;
+#[cfg(test)]
+mod limit_tests;
 pub mod policy;
 mod rate;
 mod reason;
+mod regexes;
 mod replay;
 mod results;
 mod screen;
@@ -35,6 +38,7 @@ use policy::{ForwardProof, LivePolicy, PathProof, Policy, PolicyError, PolicySou
 pub use rate::DEFAULT_CALLS_PER_SEC;
 use rate::Rate;
 pub use reason::{Denial, Reason};
+pub use regexes::{RegexLimit, check_regexes};
 pub use replay::DEFAULT_KEY_PREFIX;
 use replay::{Claim, Kind, ReplayError, ReplayStore, Spending};
 use results::Awaited;
@@ -49,6 +53,8 @@ pub const NO_WEBSOCKETS: &str =
 const SLOW_CALL: Duration = Duration::from_micros(500);
 /// And this much more for each approval, which is remembered for long.
 const CALLS_PER_APPROVAL: u64 = 20;
+/// And once more for each such part of its chain, which its receipt repeats in hex.
+const CHAIN_BYTES_PER_CALL: usize = 1 << 10;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -162,7 +168,7 @@ impl Authority {
         let Ok(id) = request.sandbox_id.parse() else { return Passage::Unproven };
         let listed = self.policy.current().sandbox(&id).map(|sandbox| {
             let is_it = |it: &policy::Destination| {
-                it.host.eq_ignore_ascii_case(request.host) && u32::from(it.port.get()) == request.port
+                policy::same_host(&it.host, request.host) && u32::from(it.port.get()) == request.port
             };
             (sandbox.entry.path_proof, sandbox.entry.destinations.iter().any(is_it))
         });
@@ -235,6 +241,8 @@ impl Authority {
 
         let mut claims = if policy.approval_replay_protection { approvals } else { Vec::new() };
         self.rate.surcharge(&sandbox.meter, CALLS_PER_APPROVAL * claims.len() as u64);
+        let chain_bytes = evidence.chain.as_ref().map_or(0, |chain| chain.encoded.len());
+        self.rate.surcharge(&sandbox.meter, (chain_bytes / CHAIN_BYTES_PER_CALL) as u64);
         if !sandbox.entry.idempotent_tools.contains(&*call.name) {
             claims.push(if claims.is_empty() { proof } else { proof.vouched_for() });
         }

@@ -17,7 +17,6 @@ use super::{Denial, Reason};
 use crate::mcp::{self, Arguments, Envelope};
 
 const CACHED_REGEXES: usize = 128;
-const MAX_CACHED_REGEX_BYTES: usize = 256 << 10;
 
 /// What an authorized call would use up.
 #[derive(Debug)]
@@ -28,7 +27,7 @@ pub struct Grant {
 
 pub struct Verifier {
     pub chains: ChainCache,
-    /// Tenuo compiles a decoded regex on every match. `None` marks one that is too large to keep.
+    /// Tenuo compiles a decoded regex on every match. `None` marks one that is not valid.
     regexes: Cache<String, Option<RegexConstraint>>,
 }
 
@@ -79,11 +78,7 @@ impl Verifier {
         for (field, constraint) in constraints.iter() {
             let Constraint::Regex(regex) = constraint else { continue };
             let kept = self.regexes.get(&regex.pattern).unwrap_or_else(|| {
-                let small = regex::RegexBuilder::new(&regex.pattern)
-                    .size_limit(MAX_CACHED_REGEX_BYTES)
-                    .build()
-                    .is_ok();
-                let kept = small.then(|| RegexConstraint::new(&regex.pattern).ok()).flatten();
+                let kept = RegexConstraint::new(&regex.pattern).ok();
                 self.regexes.insert(regex.pattern.clone(), kept.clone());
                 kept
             });

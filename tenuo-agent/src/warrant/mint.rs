@@ -7,6 +7,8 @@ use tenuo::{ApprovalGateMap, ConstraintSet, PublicKey, SigningKey, ToolApprovalG
 
 use super::capabilities::{constraints_on, describe};
 use super::{Capabilities, Chain, ChainError};
+use crate::authority::policy::ANY;
+use crate::authority::{RegexLimit, check_regexes};
 use crate::keys;
 
 /// What a root warrant allows.
@@ -43,6 +45,8 @@ pub struct Narrowing {
 pub enum MintError {
     #[error("approval is required for `{0}`, which the warrant does not grant; check the spelling")]
     GateWithoutTool(String),
+    #[error("approval for `{0}` would hold no call; name each tool exactly, with no `*` or stray spaces")]
+    GateNotExact(String),
     #[error(
         "{threshold} approvals cannot come from {approvers} different approvers; ask for 1 to {approvers}"
     )]
@@ -59,6 +63,8 @@ pub enum MintError {
     Tenuo(#[from] tenuo::Error),
     #[error(transparent)]
     Chain(#[from] ChainError),
+    #[error(transparent)]
+    Regexes(#[from] RegexLimit),
 }
 
 impl Grant {
@@ -79,7 +85,11 @@ impl Grant {
             }
             let mut gates = ApprovalGateMap::new();
             for tool in &gate.tools {
-                if !self.capabilities.tools.contains_key(tool) {
+                // Tenuo looks a gate up by the called tool's name, and never falls back to `*`.
+                if tool.contains(ANY) || tool.is_empty() || tool.trim() != tool {
+                    return Err(MintError::GateNotExact(tool.clone()));
+                }
+                if !self.capabilities.tools.contains_key(tool) && !self.capabilities.tools.contains_key(ANY) {
                     return Err(MintError::GateWithoutTool(tool.clone()));
                 }
                 gates.insert(tool.clone(), ToolApprovalGate::whole_tool());
@@ -89,7 +99,9 @@ impl Grant {
                 .min_approvals(gate.threshold)
                 .extension(tenuo::APPROVAL_GATE_EXTENSION_KEY, tenuo::encode_approval_gate_map(&gates)?);
         }
-        Ok(Chain::new(vec![builder.build(issuer)?])?)
+        let chain = Chain::new(vec![builder.build(issuer)?])?;
+        check_regexes(chain.links())?;
+        Ok(chain)
     }
 }
 
@@ -111,6 +123,7 @@ impl Narrowing {
             builder = builder.max_depth(leaf.depth() + 1);
         }
         let chain = Chain::new([parent.links(), &[builder.build(key)?]].concat())?;
+        check_regexes(chain.links())?;
         chain.verify_links()?;
         Ok(chain)
     }

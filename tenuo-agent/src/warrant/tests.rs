@@ -71,6 +71,38 @@ fn a_slip_in_the_capabilities_never_widens_them() {
 }
 
 #[test]
+fn a_gate_that_could_hold_no_call_is_refused() {
+    let mint = |granted: &str, gated: &str| {
+        let gate = Gate { tools: [gated.into()].into(), approvers: vec![key(9).public_key()], threshold: 1 };
+        let capabilities = json!({granted: {}}).to_string().parse().unwrap();
+        let grant = Grant { capabilities, gate: Some(gate), ttl: Duration::from_secs(600), terminal: false };
+        grant.mint(&key(1), &key(2).public_key())
+    };
+    for gated in ["*", "drop_*", "drop "] {
+        assert!(matches!(mint("*", gated), Err(MintError::GateNotExact(_))), "{gated}");
+    }
+    assert!(matches!(mint("read", "drop"), Err(MintError::GateWithoutTool(_))));
+
+    let root = mint("*", "drop").unwrap();
+    let child = tighten(json!({"*": {}})).mint(&root, &key(2), &key(3).public_key()).unwrap();
+    for chain in [root, child] {
+        let gates = chain.leaf().approval_gate_map().unwrap();
+        let is_held =
+            |tool| tenuo::evaluate_approval_gates(gates.as_ref(), tool, &Default::default()).unwrap();
+        assert!(is_held("drop") && !is_held("read"));
+    }
+}
+
+#[test]
+fn a_regex_that_the_middleware_would_refuse_is_not_minted() {
+    let parent = root(json!({"t": {}}));
+    let mint =
+        |regex| tighten(json!({"t": {"x": {"regex": regex}}})).mint(&parent, &key(2), &key(3).public_key());
+    assert!(mint(r"\w+").is_ok());
+    assert!(matches!(mint(r"\w{20}"), Err(MintError::Regexes(_))));
+}
+
+#[test]
 fn a_chain_is_read_in_each_form_that_it_is_saved_in() {
     let chain = root(json!({"t": {}}));
     let raw = BASE64_STANDARD.decode(chain.encoded()).unwrap();

@@ -141,7 +141,7 @@ impl Destination {
 
     pub fn matches(&self, host: &str, port: u32, path: &str) -> bool {
         u32::from(self.port.get()) == port
-            && self.host.eq_ignore_ascii_case(bare_host(host))
+            && same_host(&self.host, host)
             && (self.path == ANY || self.path == path)
     }
 
@@ -190,6 +190,11 @@ impl fmt::Display for Destination {
 
 fn bare_host(host: &str) -> &str {
     host.trim_start_matches('[').trim_end_matches([']', '.'])
+}
+
+/// Whether the middleware takes the two for one host: it ignores case, brackets and a final dot.
+pub fn same_host(a: &str, b: &str) -> bool {
+    bare_host(a).eq_ignore_ascii_case(bare_host(b))
 }
 
 /// The name of a tool or method.

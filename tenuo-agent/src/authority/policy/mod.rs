@@ -21,7 +21,7 @@ use crate::statefile::StateError;
 use crate::userfile::FileError;
 pub use document::{
     ANY, Destination, Document, ForwardProof, McpOptions, Name, PathProof, RevocationEntry, Root,
-    SandboxEntry,
+    SandboxEntry, same_host,
 };
 pub use file::{PolicyFile, signature_path};
 pub use live::{LivePolicy, PolicySource};

@@ -2,6 +2,7 @@
 
 use super::names::{self, Names};
 use super::{Cause, Finding, OtherPath, Protected, request};
+use crate::authority::policy::same_host;
 use crate::openshell::glob::HostGlob;
 use crate::openshell::policy::{Endpoint, Middleware, OnError, Policy, Protocol, Rule, Section, Tls};
 use crate::proof::Verdict::{self, Open, Unknown};
@@ -106,8 +107,8 @@ impl Route<'_> {
                 ),
                 fix: "set `on_error: fail_closed`".into(),
             }),
-            // Under any other spelling the middleware denies every request, so no later stage sees one.
-            (Some(_), _) if host != server.host => return holes,
+            // Under any other name the middleware denies every request, so no later stage sees one.
+            (Some(_), _) if !same_host(host, &server.host) => return holes,
             (Some((own_key, guard)), _) => {
                 let later = chain
                     .iter()

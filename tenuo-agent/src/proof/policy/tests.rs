@@ -38,6 +38,11 @@ fn each_way_around_the_middleware_is_found_with_its_line() {
     let fail_open = POLICY.replace("order: 10", "on_error: fail_open");
     let include = |policy: String, hosts| policy.replace("include: [mcp.corp.test]", hosts);
     let entry = |fields| POLICY.replace("# entry", &format!("other: {{middleware: x, {fields}}}"));
+    let staged = |host: &str, order: u8| {
+        let other = format!("other: {{middleware: x, order: {order}, endpoints: {{include: [{host}]}}}}");
+        let policy = with_endpoint(&format!("host: {host}"));
+        policy.replace("[mcp.corp.test]", &format!("[mcp.corp.test, {host}]")).replace("# entry", &other)
+    };
     #[rustfmt::skip]
     let cases: Vec<(String, Verdict, Found)> = vec![
         (POLICY.into(), Closed, &[]),
@@ -76,6 +81,9 @@ fn each_way_around_the_middleware_is_found_with_its_line() {
         (entry("order: 20, endpoints: {include: ['**']}"), Open, &[(LaterStage, 11)]),
         (entry("order: 5, endpoints: {include: ['**']}"), Closed, &[]),
         (entry("order: 20, endpoints: {include: [git.corp.test]}"), Closed, &[]),
+        (staged("mcp.corp.test.", 20), Open, &[(LaterStage, 11)]),
+        (staged("mcp.corp.test.", 5), Closed, &[]),
+        (staged("alias.corp.test", 20), Closed, &[]),
         (with_endpoint("host: git.corp.test, via: tunnel"), Unknown, &[(NotUnderstood, 6)]),
         (POLICY.replace("protocol: mcp", "protocol: grpc"), Unknown, &[(NotUnderstood, 5)]),
         (format!("{POLICY}cedar_policy: permit"), Unknown, &[(NotUnderstood, 12)]),
