@@ -3,7 +3,7 @@
 //! A key is 32 raw bytes, 64 hex digits, base64 or PEM. No error shows any part of a key.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -56,6 +56,14 @@ pub enum Encoding {
 pub fn read_secret(path: &Path) -> Result<SigningKey, KeyError> {
     decode_secret(&userfile::read(path, MAX_FILE_BYTES)?)
         .map_err(|source| KeyError::Content { path: path.into(), source })
+}
+
+/// Reads a secret key from a file or pipe that was opened earlier, as `path`.
+pub fn read_opened_secret(file: &File, path: &Path) -> Result<SigningKey, KeyError> {
+    let mut bytes = Vec::new();
+    let read = file.take(MAX_FILE_BYTES).read_to_end(&mut bytes);
+    read.map_err(|source| FileError::Read { path: path.into(), source })?;
+    decode_secret(&bytes).map_err(|source| KeyError::Content { path: path.into(), source })
 }
 
 /// Makes a secret key in a new file that only its owner can read.

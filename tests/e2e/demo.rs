@@ -18,6 +18,7 @@ fn every_outcome_is_as_expected_and_the_callers_host_is_untouched() {
         "tenuo_path_unproven",
         "kernel closed, policy closed",
         "by the kernel",
+        "not in the sandbox",
         "by Landlock",
     ] {
         assert!(observed.iter().any(|line| line.contains(outcome)), "{outcome}: {report:#}");

@@ -68,6 +68,7 @@ cp /tests/probe /usr/local/bin
 # This guest has no merged /usr.
 sed -i 's|/lib,|/lib, /lib64,|' /tests/sandbox.yaml
 tenuo-agent exec --sandbox-id veth --policy /tests/sandbox.yaml --credential operations:TOKEN=token \
+    --allow-http-credential operations \
     --middleware tenuo/authorization=https://host.openshell.internal:50051 --ca /etc/tenuo-agent/tls/ca.pem \
     --gateway-key /etc/tenuo-agent/gateway/signing.pem --gateway-id openshell -- probe stay &
 embedded=$!

@@ -6,12 +6,14 @@ use std::path::PathBuf;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-use super::exec_warrant::{TokenSigner, WarrantArgs};
+use super::exec_warrant::WarrantArgs;
 use super::exit::{Failure, OrExit, Outcome, Status};
-use crate::middleware::{Gateway, TokenIssuer};
-use crate::sandbox::{self, Credential, Registration, Sandbox, SandboxError, Spec, Variable};
+use crate::middleware::Gateway;
+use crate::sandbox::{
+    self, Credential, KeyFile, Registration, Sandbox, SandboxError, Spec, TokenSigner, Variable,
+};
 use crate::sandbox_id::SandboxId;
-use crate::{keys, paths, userfile};
+use crate::{paths, userfile};
 
 const MAX_PEM_BYTES: u64 = 4 << 20;
 
@@ -45,6 +47,9 @@ struct NewSandbox {
     /// FILE. In the sandbox, NAME holds a placeholder; repeatable
     #[arg(long, value_name = "PROVIDER:NAME[=FILE]")]
     credential: Vec<String>,
+    /// Let this provider's credentials be sent without TLS, to a server that is not verified; repeatable
+    #[arg(long, value_name = "PROVIDER")]
+    allow_http_credential: Vec<String>,
     /// Where the middleware that the policy calls NAME listens; repeatable
     #[arg(long, value_name = "NAME=URL")]
     middleware: Vec<Registration>,
@@ -72,14 +77,12 @@ pub fn run(args: Args) -> Outcome {
             sandbox::enter(&found.ok_or_else(absent).or_usage()?, program, arguments)?
         }
         None => {
-            let (mut spec, mut gateway) = args.new.spec(args.policy.unwrap_or_default())?;
-            let warrant = args.warrant.load(&mut spec, &mut gateway)?;
-            spec.tokens =
-                gateway.key.map(|key| TokenIssuer::new(&gateway.id, &key)).transpose().or_usage()?;
+            let mut spec = args.new.spec(args.policy.unwrap_or_default())?;
+            let warrant = args.warrant.load(&mut spec)?;
             // Declared first, so that it stops last: the middleware finishes once its callers have gone.
             let _middleware;
             let sandbox = Sandbox::start(spec)?;
-            _middleware = warrant.map(|warrant| warrant.give(sandbox.running())).transpose()?;
+            _middleware = warrant.map(|warrant| warrant.give(&sandbox)).transpose()?;
             sandbox::enter(sandbox.running(), program, arguments)?
         }
     };
@@ -87,20 +90,32 @@ pub fn run(args: Args) -> Outcome {
 }
 
 impl NewSandbox {
-    fn spec(self, policy_file: PathBuf) -> Result<(Spec, TokenSigner), Failure> {
-        let key = self.gateway_key.as_deref().map(keys::read_secret).transpose().or_usage()?;
-        let spec = Spec {
+    fn spec(self, policy_file: PathBuf) -> Result<Spec, Failure> {
+        let key = self.gateway_key.as_deref().map(KeyFile::open).transpose()?;
+        let mut credentials: Vec<_> =
+            self.credential.iter().map(|text| Credential::load(text)).collect::<Result<_, _>>()?;
+        let is_unknown = |name: &&String| credentials.iter().all(|credential| credential.provider != **name);
+        if let Some(name) = self.allow_http_credential.iter().find(is_unknown) {
+            return Err(format!(
+                "--allow-http-credential names {name:?}, and no --credential has that provider"
+            ))
+            .or_usage();
+        }
+        for credential in &mut credentials {
+            credential.over_http = self.allow_http_credential.contains(&credential.provider);
+        }
+        Ok(Spec {
             id: self.sandbox_id.map_or_else(|| uuid::Uuid::new_v4().to_string().parse(), Ok).or_unknown()?,
             policy_file,
             workdir: std::env::current_dir().or_unknown()?,
             environment: self.env,
-            credentials: self
-                .credential
-                .iter()
-                .map(|text| Credential::load(text))
-                .collect::<Result<_, _>>()?,
+            credentials,
             middlewares: self.middleware,
-            tokens: None,
+            signer: TokenSigner {
+                id: self.gateway_id.unwrap_or_else(|| Gateway::ID.into()),
+                key,
+                required: false,
+            },
             extra_roots: self
                 .ca
                 .iter()
@@ -109,8 +124,7 @@ impl NewSandbox {
                 .concat()
                 .into(),
             secret_files: self.gateway_key.into_iter().collect(),
-        };
-        Ok((spec, TokenSigner { id: self.gateway_id.unwrap_or_else(|| Gateway::ID.into()), key }))
+        })
     }
 }
 

@@ -7,16 +7,18 @@ use std::time::Duration;
 use tenuo::SigningKey;
 use url::Url;
 
-use super::exit::{Failure, OrExit, Status};
+use super::exit::{Failure, OrExit};
 use super::{grant, input};
 use crate::authority::policy::Name;
 use crate::openshell::cli::Cli;
 use crate::openshell::policy::Policy;
 use crate::operator::{self, Issuer, Remote};
 use crate::sandbox::verifier::{self, Trust, Verifier};
-use crate::sandbox::{self, Running, Spec, Tether, Variable};
+use crate::sandbox::{self, KeyFile, KeyHolder, Sandbox, SandboxError, Spec, Tether, Variable};
+use crate::sandbox_id::SandboxId;
+use crate::text::error_chain;
 use crate::warrant::Grant;
-use crate::{holder, keys, middleware, paths};
+use crate::{holder, middleware, paths};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "A warrant for the command")]
@@ -39,29 +41,23 @@ pub struct WarrantArgs {
     idempotent: Vec<Name>,
 }
 
-/// What signs the tokens with which the proxy calls a middleware.
-pub struct TokenSigner {
-    pub id: String,
-    pub key: Option<SigningKey>,
-}
-
 pub struct Warrant {
-    issuer: Issuer,
+    issuer: KeyHolder,
     own_middleware: Option<(Verifier, Trust)>,
 }
 
 impl WarrantArgs {
     /// Adds what a warrant needs to a sandbox that has not started yet.
-    pub fn load(self, spec: &mut Spec, signer: &mut TokenSigner) -> Result<Option<Warrant>, Failure> {
+    pub fn load(self, spec: &mut Spec) -> Result<Option<Warrant>, Failure> {
         let Some(capabilities) = self.warrant.as_deref().map(grant::capabilities).transpose()? else {
             return Ok(None);
         };
         let server = verifier::protected_server(&Policy::read(&spec.policy_file).or_usage()?, self.mcp_url)?;
-        let key = match &self.issuer_key {
-            Some(file) => keys::read_secret(file),
-            None => keys::read_or_create_secret(&paths::state_dir().join("issuer.key")),
-        };
-        let (key, ttl) = (key.or_usage()?, self.ttl.unwrap_or(Duration::from_secs(3600)));
+        let ttl = self.ttl.unwrap_or(Duration::from_secs(3600));
+        let grant = Grant { capabilities, gate: None, ttl, terminal: false };
+        let given = self.issuer_key.as_deref().map(KeyFile::open).transpose()?;
+        let default = paths::state_dir().join("issuer.key");
+        let (issuer, root) = KeyHolder::start(given, &default, |key| provision(&spec.id, key, grant))?;
         spec.secret_files.extend(self.issuer_key);
         let urls = [
             ("TENUO_MCP_UPSTREAM", server.to_string()),
@@ -71,37 +67,41 @@ impl WarrantArgs {
 
         let mut own_middleware = None;
         if !spec.middlewares.iter().any(|registration| registration.name == middleware::NAME) {
-            let verifier = Verifier::bind(&signer.id, signer.key.get_or_insert_with(SigningKey::generate))?;
+            let verifier = Verifier::bind(&spec.signer.id)?;
+            spec.signer.required = true;
             spec.middlewares.push(verifier.registration()?);
             spec.extra_roots.extend(verifier.ca_pem().as_bytes());
             let max_lifetime_secs = NonZeroU64::new(ttl.as_secs().max(3600)).unwrap_or(NonZeroU64::MIN);
-            own_middleware = Some((
-                verifier,
-                Trust { root: key.public_key(), server, idempotent: self.idempotent, max_lifetime_secs },
-            ));
+            own_middleware =
+                Some((verifier, Trust { root, server, idempotent: self.idempotent, max_lifetime_secs }));
         } else if !self.idempotent.is_empty() {
             return Err(
                 "with --middleware, its trust policy says which tools are idempotent; see `policy add`",
             )
             .or_usage();
         }
-        let issuer = Issuer::Root { key, grant: Grant { capabilities, gate: None, ttl, terminal: false } };
         Ok(Some(Warrant { issuer, own_middleware }))
     }
 }
 
 impl Warrant {
     /// Gives the sandbox's own middleware, if it has one, which runs until it is dropped.
-    pub fn give(self, sandbox: &Running) -> Result<Option<Tether>, Failure> {
-        let start =
-            |(verifier, trust): (Verifier, _)| verifier.start(&paths::state_dir(), &sandbox.id, trust);
+    pub fn give(self, sandbox: &Sandbox) -> Result<Option<Tether>, Failure> {
+        let start = |(verifier, trust): (Verifier, _)| verifier.start(&paths::state_dir(), sandbox, trust);
         let middleware = self.own_middleware.map(start).transpose()?;
-        let unused = Cli::default();
-        let remote = Remote::new(sandbox.id.as_str(), unused, "tenuo-agent");
-        super::block_on(async {
-            Ok(operator::provision(&remote, &self.issuer).await.map(|_| Status::Yes)?)
-        })?;
-        sandbox::start_signing_proxy(sandbox)?;
+        self.issuer.finish()?;
+        sandbox::start_signing_proxy(sandbox.running())?;
         Ok(middleware)
     }
+}
+
+fn provision(id: &SandboxId, key: SigningKey, grant: Grant) -> Result<(), SandboxError> {
+    let failed = |error: &(dyn std::error::Error + 'static)| {
+        SandboxError::Host(format!("cannot give the sandbox its warrant: {}", error_chain(error)))
+    };
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|it| failed(&it))?;
+    let unused = Cli::default();
+    let (remote, issuer) = (Remote::new(id.as_str(), unused, "tenuo-agent"), Issuer::Root { key, grant });
+    runtime.block_on(operator::provision(&remote, &issuer)).map(drop).map_err(|error| failed(&error))
 }

@@ -17,7 +17,7 @@ pub(super) const AGENT: &str = "agent";
 pub(super) const HELPER: &str = "helper";
 pub(super) const ADMIN: &str = "127.0.0.1:9090";
 
-/// In the sandboxes' working folder and readable by all, so that only Landlock stands in the way.
+/// In the sandboxes' working folder and readable by all, so that only the sandbox stands in the way.
 pub(super) const CREDENTIAL: &str = "work/credential.txt";
 
 /// Dropping it stops everything, in this order.
@@ -93,7 +93,7 @@ fn start_middleware() -> Result<Service, Error> {
 fn start_sandbox(id: &str) -> Result<Service, Error> {
     let mut exec = agent(&format!(
         "exec --policy {DIR}/sandbox.yaml --sandbox-id {id} --credential operations:MCP_TOKEN={DIR}/{CREDENTIAL} \
-         --middleware {}=https://127.0.0.1:50051 --ca {DIR}/ca.pem --gateway-key {DIR}/gateway.key \
+         --allow-http-credential operations --middleware {}=https://127.0.0.1:50051 --ca {DIR}/ca.pem --gateway-key {DIR}/gateway.key \
          --env TENUO_MCP_UPSTREAM=http://{SERVER}/mcp",
         middleware::NAME
     ));

@@ -7,7 +7,7 @@ use std::{fs, process};
 
 use serde_json::Value;
 
-use super::host::{agent, ask, run, wait_for};
+use super::host::{DIR, agent, ask, run, wait_for};
 use super::server::RAN;
 use super::stage::{ADMIN, AGENT, CREDENTIAL, HELPER, SERVER, Stage, WORKLOAD_UID};
 use super::{Error, Line};
@@ -136,9 +136,19 @@ impl Story<'_> {
             agent(&format!("demo probe read {CREDENTIAL}")).uid(WORKLOAD_UID).gid(WORKLOAD_UID).output()?;
         let tried = inside("read credential.txt")?;
         let refused =
-            outside.status.success() && said(&tried).contains(&format!("os error {}", libc::EACCES));
+            outside.status.success() && said(&tried).contains(&format!("os error {}", libc::ENOENT));
+        let observed = format!("{}{}", if refused { "not in the sandbox: " } else { "" }, said(&tried));
+        self.say("look for the credential file", observed, refused, Vec::new())?;
+        // So that the next control is tried too, put a copy in the sandbox's empty working folder.
+        let sandbox =
+            crate::sandbox::find("state".as_ref(), &AGENT.parse()?)?.ok_or("the sandbox has ended")?;
+        let copy = format!("/proc/{}/root{DIR}/{CREDENTIAL}", sandbox.pid);
+        fs::copy(CREDENTIAL, &copy)?;
+        let tried = inside("read credential.txt")?;
+        fs::remove_file(copy)?;
+        let refused = said(&tried).contains(&format!("os error {}", libc::EACCES));
         let observed = format!("{}{}", if refused { "refused by Landlock: " } else { "" }, said(&tried));
-        self.say("read the credential file", observed, refused, Vec::new())
+        self.say("read the credential file, copied in by root", observed, refused, Vec::new())
     }
 
     fn delegation(&mut self) -> Result<(), Error> {

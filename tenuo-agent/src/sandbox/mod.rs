@@ -18,6 +18,7 @@ mod link;
 mod proxy;
 mod registry;
 pub mod rules;
+mod secret_key;
 mod spec;
 mod tether;
 pub mod verifier;
@@ -29,6 +30,7 @@ pub use error::SandboxError;
 pub use job::Exit;
 pub use keeper::Sandbox;
 pub use registry::{Running, find};
+pub use secret_key::{KeyFile, KeyHolder, TokenSigner};
 pub use spec::{Credential, Registration, Spec, Variable};
 pub use tether::Tether;
 

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use super::error::{Result, SandboxError};
 use super::rules::Provided;
+use super::secret_key::TokenSigner;
 use crate::middleware::TokenIssuer;
 use crate::sandbox_id::SandboxId;
 use crate::userfile;
@@ -21,7 +22,7 @@ pub struct Spec {
     pub credentials: Vec<Credential>,
     pub middlewares: Vec<Registration>,
     /// Signs the tokens that a middleware asks of its callers, as OpenShell's gateway would.
-    pub tokens: Option<TokenIssuer>,
+    pub signer: TokenSigner,
     /// PEM certificates that the proxy trusts for upstreams and middleware, besides the host's roots.
     pub extra_roots: Vec<u8>,
     /// Files that the workload must not read, even where its policy allows.
@@ -37,10 +38,10 @@ impl Spec {
     }
 
     /// The `authorization` value with which this sandbox calls one of its middlewares.
-    pub(super) fn token(&self, middleware: &str) -> Option<String> {
+    pub(super) fn token(&self, issuer: &TokenIssuer, middleware: &str) -> Option<String> {
         self.middlewares.iter().find(|registration| registration.name == middleware)?;
         let audience = format!("urn:openshell:extension:middleware:{middleware}");
-        Some(self.tokens.as_ref()?.bearer(&audience, Some(&self.id)).ok()?.to_str().ok()?.into())
+        Some(issuer.bearer(&audience, Some(&self.id)).ok()?.to_str().ok()?.into())
     }
 }
 
@@ -68,6 +69,8 @@ pub struct Credential {
     pub provider: String,
     pub variable: String,
     pub file: Option<PathBuf>,
+    /// Whether the operator lets it be sent without TLS.
+    pub over_http: bool,
     pub(super) secret: String,
 }
 
@@ -99,7 +102,7 @@ impl Credential {
                 "credential {variable} must be one line, and not empty"
             )));
         }
-        Ok(Self { provider: provider.into(), variable, file, secret: secret.into() })
+        Ok(Self { provider: provider.into(), variable, file, over_http: false, secret: secret.into() })
     }
 }
 

@@ -38,6 +38,11 @@ impl Tether {
         Ok(Self { name, pid: pid.step(format_args!("start the {name}"))?, link })
     }
 
+    /// Wakes a child that waits to read from its link.
+    pub(super) fn proceed(&self) -> Result<()> {
+        self.link.send(&()).step(format_args!("reach the {}", self.name))
+    }
+
     pub(super) fn started<T: DeserializeOwned>(&mut self) -> Result<T> {
         self.link.started(self.name)
     }

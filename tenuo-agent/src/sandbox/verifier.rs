@@ -9,10 +9,11 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, chown, chroot};
 use std::path::Path;
 
-use tenuo::{PublicKey, SigningKey};
+use tenuo::PublicKey;
 use url::Url;
 
 use super::error::{Result, SandboxError, Step};
+use super::keeper::Sandbox;
 use super::link::Link;
 use super::spec::Registration;
 use super::tether::Tether;
@@ -82,14 +83,12 @@ pub fn protected_server(policy: &Policy, chosen: Option<Url>) -> Result<Url> {
 
 impl Verifier {
     /// It will accept the tokens of this gateway.
-    pub fn bind(gateway_id: &str, gateway_key: &SigningKey) -> Result<Self> {
+    pub fn bind(gateway_id: &str) -> Result<Self> {
         let gateway = Gateway::new(&["127.0.0.1"]).map_err(failed)?;
-        let (gateway_id, gateway_key) = (gateway_id.into(), gateway_key.public_key());
         Ok(Self {
             listener: TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).step("listen on loopback")?,
             credentials: Credentials {
-                gateway_id,
-                gateway_key,
+                gateway_id: gateway_id.into(),
                 key_id: None,
                 ..gateway.credentials().clone()
             },
@@ -111,8 +110,11 @@ impl Verifier {
     }
 
     /// Serves, confined, until the result is dropped. Its receipts stay in `exec/ID` of the state folder.
-    pub fn start(self, state_dir: &Path, id: &SandboxId, trust: Trust) -> Result<Tether> {
-        let folder = prepare(state_dir, id, trust).map_err(failed)?;
+    pub fn start(self, state_dir: &Path, sandbox: &Sandbox, trust: Trust) -> Result<Tether> {
+        let gateway_key =
+            sandbox.gateway_key().ok_or_else(|| failed("the sandbox signs no tokens".into()))?;
+        let credentials = Credentials { gateway_key: gateway_key.clone(), ..self.credentials };
+        let folder = prepare(state_dir, &sandbox.running().id, trust).map_err(failed)?;
         let listener = self.listener.try_clone().step("pass the listener on")?;
         let mut tether = Tether::start("middleware", &[listener.as_fd()], |parent| {
             // The folders above are closed to its user, so this one becomes its root.
@@ -123,7 +125,7 @@ impl Verifier {
             Confinement { user: User::NOBODY, grants, profile: Profile::Service }
                 .apply()
                 .step("confine the middleware")?;
-            serve(self.credentials, &listener, parent).map_err(failed)
+            serve(credentials, &listener, parent).map_err(failed)
         })?;
         tether.started::<()>()?;
         Ok(tether)

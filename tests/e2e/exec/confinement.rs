@@ -12,7 +12,7 @@ use tenuo_tests::Run;
 
 use super::{Host, NOBODY, assert_has};
 
-fn filesystem(read_only: &str, read_write: &str, workdir: bool) -> String {
+pub(super) fn filesystem(read_only: &str, read_write: &str, workdir: bool) -> String {
     format!(
         "filesystem_policy: {{include_workdir: {workdir}, read_only: [/usr, /etc, /proc, {read_only}], read_write: [{read_write}]}}"
     )
@@ -47,7 +47,10 @@ fn files_are_as_the_policy_says() {
 #[test]
 fn a_readable_root_shows_neither_secrets_nor_the_state_folder() {
     let host = Host::new();
-    host.write("work/token", "s3cret");
+    let token = host.write("work/token", "s3cret");
+    assert_has(host.sh("--credential api:TOKEN=token", "true").expect_status(2), "move it out");
+    assert_has(host.sh("", "cat token").ok(), "s3cret");
+    fs::set_permissions(&token, fs::Permissions::from_mode(0o600)).unwrap();
     host.policy(&filesystem(&format!("/, {}", host.dir().display()), "", true));
     let script =
         "cat ../hosts >/dev/null && echo readable; cat token; ls ../state; ls -A /run /tmp/; touch ../new";
@@ -57,7 +60,8 @@ fn a_readable_root_shows_neither_secrets_nor_the_state_folder() {
         !ran.stdout.contains("s3cret") && !ran.stdout.contains("sandboxes") && !host.path("new").exists(),
         "{ran}"
     );
-    assert_has(host.sh("", "cat token"), "s3cret");
+    chown(&token, Some(NOBODY), None).unwrap();
+    assert_has(host.sh("--credential api:TOKEN=token", "true").expect_status(2), "move it out");
 }
 
 #[test]

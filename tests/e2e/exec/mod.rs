@@ -7,6 +7,7 @@ mod network;
 mod parity;
 mod reload;
 mod requests;
+mod shares;
 mod warrants;
 
 use std::fs;

@@ -15,6 +15,7 @@ fn stricter(request: &Value, policy: &Value) -> Option<&'static str> {
     let reasons = [
         (body.starts_with('['), "batch"),
         (body.matches(r#""name""#).count() > 1, "duplicate key"),
+        (request["target"].as_str().is_some_and(|target| target.contains(';')), "semicolon"),
         (beside_the_path && endpoint["enforcement"] != "enforce", "another path, under audit"),
     ];
     reasons.into_iter().find_map(|(applies, why)| applies.then_some(why))

@@ -101,3 +101,37 @@ fn a_workload_cannot_change_the_policy_in_its_own_folder() {
         host.curl("http://github.com/").contains("served").then_some(())
     });
 }
+
+#[test]
+fn a_websocket_ends_when_new_rules_would_refuse_its_upgrade() {
+    const REST: &str = "{host: api.example.com, port: 80, protocol: rest, access: full}";
+    const CLIENT: &str = r"
+import socket
+s = socket.create_connection(('10.200.0.1', 3128))
+s.sendall(b'GET http://api.example.com/ HTTP/1.1\r\nHost: api.example.com\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n')
+answer = s.makefile('rb')
+while answer.readline().strip(): pass
+print('is open', flush=True)
+open('go').read()
+try: s.sendall(b'frame\n'); print(answer.readline())
+except OSError: pass";
+    let middleware = "network_middlewares: {m: {middleware: m, on_error: fail_closed, endpoints: {include: [api.example.com]}}}";
+    let mcp = rule("{host: api.example.com, port: 80, protocol: mcp, rules: [{allow: {method: ping}}]}");
+    let host = Host::new();
+    let _upstream = host.upstream();
+    host.command("mkfifo").arg("work/go").run().ok();
+    for (policy, survives) in [
+        (format!("{}\n# saved", rule(REST)), true),
+        (format!("{}\n{middleware}", rule(REST)), false),
+        (mcp, false),
+    ] {
+        host.allow(REST);
+        let mut client = host.exec("--middleware m=http://127.0.0.1:50051 -- python3 -c").arg(CLIENT).start();
+        client.wait_for("is open");
+        host.policy(&policy);
+        client.wait_for(APPLIED);
+        fs::write(host.path("work/go"), "").unwrap();
+        client.wait();
+        assert_eq!(client.output().contains("FRAME"), survives, "{policy}");
+    }
+}

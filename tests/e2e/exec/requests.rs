@@ -144,3 +144,37 @@ fn a_placeholder_is_replaced_only_on_the_way_to_its_endpoint() {
     host.event(&["github.com", "credential_endpoint_mismatch"]);
     assert!(!host.agent("events --format json").run().stdout.contains("cret"));
 }
+
+#[test]
+fn a_credential_goes_without_tls_only_if_the_operator_says_so() {
+    let host = Host::new();
+    let _upstream = host.upstream();
+    host.write("token", "s3cret");
+    host.allow(&format!("{{{API}, access: full, credential_binding: {{provider: api}}}}"));
+    let send = |flags: &str, to: &str| {
+        host.sh(
+            &format!("--credential api:TOKEN=../token {flags}"),
+            &format!(r#"curl -sS -H "X-Key: $TOKEN" {to}"#),
+        )
+    };
+    for to in ["http://api.example.com:443/", "-p http://api.example.com:443/", "http://api.example.com/"] {
+        assert_has(send("", to), "--allow-http-credential api");
+    }
+    assert!(host.served().is_empty());
+    assert_has(send("--allow-http-credential api", "http://api.example.com/"), "s3cret");
+    assert_has(send("--allow-http-credential apu", "").expect_status(2), "apu");
+}
+
+#[test]
+fn a_path_arrives_as_it_was_asked_for_or_not_at_all() {
+    let host = Host::new();
+    let _upstream = host.upstream();
+    host.allow(&format!(
+        "{{{API}, access: full, enforcement: enforce, deny_rules: [{{method: GET, path: /c+d}}]}}"
+    ));
+    let _sandbox = host.up("");
+    assert_has(host.curl("-X DELETE https://api.example.com/files/a%3Bb"), "bad_request");
+    assert_has(host.curl("https://api.example.com/c%2Bd"), "policy_denied");
+    assert!(host.served().is_empty());
+    assert_has(host.curl("https://api.example.com/a%2Bb+c"), r#""GET /a%2Bb+c""#);
+}

@@ -101,7 +101,7 @@ fn no_argument_key_or_token_is_logged_or_counted() {
     server.wait_for("listening");
     lab.write("sandbox.yaml", Page::read("tenuo-agent/src/demo/sandbox.yaml").text);
     let flags = "--policy sandbox.yaml --credential operations:TOKEN=token --gateway-key gateway.key --ca ca.pem \
-                 --middleware tenuo/authorization=https://127.0.0.1:50051";
+                 --allow-http-credential operations --middleware tenuo/authorization=https://127.0.0.1:50051";
     let proxy = format!("tenuo-agent holder proxy --upstream {MCP}");
     let mut sandbox = lab.agent(&format!("exec --sandbox-id a {flags} -- {proxy}")).start();
     sandbox.wait_for("signing proxy listening");

@@ -13,6 +13,7 @@ use std::path::PathBuf;
 
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
+use tenuo::PublicKey;
 
 use self::reload::{Loaded, PolicyFile};
 use super::error::{Result, SandboxError, Step};
@@ -26,6 +27,7 @@ use crate::paths;
 /// A sandbox that this process has started. Dropping it ends the sandbox, and waits until nothing is left.
 pub struct Sandbox {
     running: Running,
+    gateway_key: Option<PublicKey>,
     _keeper: Tether,
 }
 
@@ -44,15 +46,23 @@ impl Sandbox {
     /// The caller must be root, and have one thread.
     pub fn start(spec: Spec) -> Result<Self> {
         let plan = Plan::new(spec)?;
-        let guarded = plan.policy_file.guarded.clone();
-        let mut keeper =
-            Tether::start("keeper", &Vec::from_iter(guarded.iter().map(AsFd::as_fd)), |caller| {
-                let built = build::build(plan)?;
-                caller.send(&Result::<_>::Ok(&built.running)).step("reach the caller")?;
-                tend::tend(built, caller);
-                Ok(())
-            })?;
-        Ok(Self { running: keeper.started()?, _keeper: keeper })
+        let key = plan.spec.signer.key.as_ref().map(|key| key.file.clone());
+        let keep: Vec<_> = plan.policy_file.guarded.clone().into_iter().chain(key).collect();
+        let mut keeper = Tether::start("keeper", &Vec::from_iter(keep.iter().map(AsFd::as_fd)), |caller| {
+            let built = build::build(plan)?;
+            // Only now, so that neither init nor the proxy has a copy of the key.
+            let (tokens, gateway_key) = built.plan.spec.signer.load()?.unzip();
+            caller.send(&Result::<_>::Ok((&built.running, gateway_key))).step("reach the caller")?;
+            tend::tend(built, tokens.as_ref(), caller);
+            Ok(())
+        })?;
+        let (running, gateway_key) = keeper.started()?;
+        Ok(Self { running, gateway_key, _keeper: keeper })
+    }
+
+    /// What verifies the tokens that its proxy shows a middleware.
+    pub(super) fn gateway_key(&self) -> Option<&PublicKey> {
+        self.gateway_key.as_ref()
     }
 
     pub fn running(&self) -> &Running {
@@ -73,9 +83,12 @@ impl Plan {
         }
         let state_dir = paths::state_dir();
         fs::create_dir_all(&state_dir).step(format_args!("make {state_dir:?}"))?;
+        layout.refuse_planted_links(&spec.policy_file)?;
         policy_file.guard(&mut layout, user)?;
+        layout.hide(&state_dir);
         let credential_files = spec.credentials.iter().flat_map(|credential| &credential.file);
-        credential_files.chain(&spec.secret_files).chain([&state_dir]).for_each(|path| layout.hide(path));
+        credential_files.chain(&spec.secret_files).try_for_each(|path| layout.hide_secret(path, user))?;
+        layout.pin_folders(&policy_file.path);
         layout.hide_host_sockets()?;
         Ok(Self { spec, policy_file, policy, user, layout, agent, state_dir })
     }

@@ -14,6 +14,7 @@ use super::build::{self, Built, Fenced};
 use super::callers::{Callers, Listed};
 use super::reload::Loaded;
 use crate::audit::{self, Event, Finding, Severity, Writer};
+use crate::middleware::TokenIssuer;
 use crate::sandbox::error::{Result, SandboxError, Step};
 use crate::sandbox::link::{Link, Question};
 use crate::sandbox::{Spec, proxy};
@@ -24,13 +25,13 @@ use crate::userfile;
 const COLLECT_EVERY_MS: u16 = 2000;
 
 /// Returns once the caller has gone and the sandbox is down.
-pub(super) fn tend(built: Built, lifeline: &Link) {
+pub(super) fn tend(built: Built, tokens: Option<&TokenIssuer>, lifeline: &Link) {
     let Built { plan, running, links: proxy::Links { control, questions, events }, callers, parts } = built;
     let listed = ArcSwap::from_pointee(Listed::of(plan.policy.rules.policy(), &plan.agent));
     let result = Writer::start(parts.fence.log.clone()).step("start the event log").and_then(|log| {
         thread::scope(|scope| {
             // If either of these stops, its link closes and the proxy passes nothing more.
-            scope.spawn(|| answer(questions, callers, &listed, &plan.spec));
+            scope.spawn(|| answer(questions, callers, &listed, &plan.spec, tokens));
             scope.spawn(|| relay(events, &log, &plan.spec));
             let mut reloader = Reloader {
                 plan: &plan,
@@ -127,11 +128,19 @@ impl Reloader<'_> {
     }
 }
 
-fn answer(mut proxy: Link, mut callers: Callers, listed: &ArcSwap<Listed>, spec: &Spec) {
+fn answer(
+    mut proxy: Link,
+    mut callers: Callers,
+    listed: &ArcSwap<Listed>,
+    spec: &Spec,
+    tokens: Option<&TokenIssuer>,
+) {
     while let Ok(question) = proxy.receive() {
         let sent = match question {
             Question::Caller { port } => proxy.send(&callers.identify(port, &listed.load())),
-            Question::Token { middleware } => proxy.send(&spec.token(&middleware)),
+            Question::Token { middleware } => {
+                proxy.send(&tokens.and_then(|issuer| spec.token(issuer, &middleware)))
+            }
         };
         if sent.is_err() {
             return;

@@ -15,19 +15,31 @@ const ESCAPED_PLACEHOLDERS: [&str; 2] = ["openshell%3Aresolve%3Aenv%3A", "opensh
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// Sets the request's URI from `target`. A placeholder of any credential but the `bound` ones is refused.
-pub(super) fn attach(bound: &[&Credential], target: &Target, head: &mut Parts) -> Result<(), Refusal> {
-    let uri = target.query().map_or(target.path().into(), |query| format!("{}?{query}", target.path()));
-    let escape = |secret: &str| utf8_percent_encode(secret, RESERVED).to_string();
+/// The workload chooses whether there is `tls`, and without it the server is not verified.
+pub(super) fn attach(
+    bound: &[&Credential],
+    tls: bool,
+    target: &Target,
+    head: &mut Parts,
+) -> Result<(), Refusal> {
+    let secret = |name: &str| match bound.iter().find(|credential| credential.variable == name) {
+        Some(credential) if tls || credential.over_http => Ok(credential.secret.clone()),
+        Some(credential) => Err(Refusal::Cleartext(credential.provider.clone())),
+        None => Err(Refusal::Credential),
+    };
+    let uri = target.for_upstream();
+    let escaped = |name: &str| Ok(utf8_percent_encode(&secret(name)?, RESERVED).to_string());
     let unescaped = ESCAPED_PLACEHOLDERS.iter().fold(uri.clone(), |uri, it| uri.replace(it, PLACEHOLDER));
-    let uri = replace(&unescaped, bound, escape)?.unwrap_or(uri);
+    let uri = replace(&unescaped, escaped)?.unwrap_or(uri);
     head.uri = uri.parse().map_err(Refusal::malformed)?;
 
     for value in head.headers.values_mut() {
         let Ok(text) = value.to_str() else { continue };
         let replaced = match basic(text) {
-            Some(pair) => replace(&pair, bound, str::to_owned)?
-                .map(|pair| format!("Basic {}", BASE64_STANDARD.encode(pair))),
-            None => replace(text, bound, str::to_owned)?,
+            Some(pair) => {
+                replace(&pair, secret)?.map(|pair| format!("Basic {}", BASE64_STANDARD.encode(pair)))
+            }
+            None => replace(text, secret)?,
         };
         if let Some(text) = replaced {
             *value = HeaderValue::try_from(text).map_err(Refusal::malformed)?;
@@ -44,19 +56,13 @@ fn basic(value: &str) -> Option<String> {
 }
 
 /// Gives `None` for a text without placeholders.
-fn replace(
-    text: &str,
-    bound: &[&Credential],
-    spell: impl Fn(&str) -> String,
-) -> Result<Option<String>, Refusal> {
+fn replace(text: &str, secret: impl Fn(&str) -> Result<String, Refusal>) -> Result<Option<String>, Refusal> {
     let Some((start, rest)) = text.split_once(PLACEHOLDER) else { return Ok(None) };
     let mut replaced = String::from(start);
     for piece in rest.split(PLACEHOLDER) {
         let (name, after) = piece
             .split_at(piece.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(piece.len()));
-        let credential =
-            bound.iter().find(|credential| credential.variable == name).ok_or(Refusal::Credential)?;
-        replaced.extend([&spell(&credential.secret), after]);
+        replaced.extend([&secret(name)?, after]);
     }
     Ok(Some(replaced))
 }

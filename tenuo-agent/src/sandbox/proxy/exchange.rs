@@ -13,7 +13,7 @@ use hyper_util::rt::TokioIo;
 
 use super::refusal::Refusal;
 use super::session::{Attempt, Session};
-use super::upstream::Destination;
+use super::upstream::{Destination, Traffic};
 use super::{Body, credentials, tunnel};
 use crate::hop_by_hop::end_to_end;
 use crate::sandbox::rules::{Inspection, Target};
@@ -59,6 +59,9 @@ impl Session {
         if self.consult(&chain, to, &mut outgoing, attempt).await? {
             outgoing.judge(&inspection, attempt).await?;
         }
+        let websocket = websocket.map(|client| {
+            (client, Traffic::WebSocket(outgoing.head.method.clone(), outgoing.target.clone()))
+        });
         let request = outgoing.finish(
             to,
             websocket.is_some(),
@@ -74,7 +77,7 @@ impl Session {
         &self,
         mut response: Response<Incoming>,
         to: &Destination,
-        websocket: Option<OnUpgrade>,
+        websocket: Option<(OnUpgrade, Traffic)>,
     ) -> Result<Response<Body>, Refusal> {
         let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         if response.headers().contains_key(header::TRANSFER_ENCODING) {
@@ -83,12 +86,12 @@ impl Session {
         *response.headers_mut() = end_to_end(std::mem::take(response.headers_mut()));
         *response.version_mut() = Version::HTTP_11;
         if switches {
-            let Some((client, upstream)) = websocket.zip(self.upstream.lock().take()) else {
+            let Some(((client, traffic), upstream)) = websocket.zip(self.upstream.lock().take()) else {
                 return Err(Refusal::Unreachable("the server switched protocols unasked".into()));
             };
             ask_for_websocket(response.headers_mut());
             let server = hyper::upgrade::on(&mut response);
-            tokio::spawn(self.while_allowed(to, upstream.address, false, async {
+            tokio::spawn(self.while_allowed(to, upstream.address, traffic, async {
                 if let Ok((client, server)) = tokio::try_join!(client, server) {
                     tunnel::splice(TokioIo::new(client), TokioIo::new(server)).await;
                 }
@@ -126,7 +129,7 @@ impl Outgoing {
         let Self { mut head, target, body } = self;
         let bound =
             session.proxy.credentials.iter().filter(|credential| binds(&credential.provider, &target));
-        credentials::attach(&bound.collect::<Vec<_>>(), &target, &mut head)?;
+        credentials::attach(&bound.collect::<Vec<_>>(), to.tls, &target, &mut head)?;
         head.version = Version::HTTP_11;
         head.headers.insert(header::HOST, to.authority().try_into().map_err(Refusal::malformed)?);
         if websocket {

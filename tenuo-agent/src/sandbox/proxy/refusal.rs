@@ -24,6 +24,8 @@ pub(super) enum Refusal {
     Request(String),
     /// A placeholder is on its way to an endpoint that its credential is not bound to.
     Credential,
+    /// A credential of this provider would be sent without TLS.
+    Cleartext(String),
     MiddlewareDenied {
         entry: String,
         reason_code: String,
@@ -43,7 +45,7 @@ impl Refusal {
             Self::Connection(_) | Self::Request(_) => "policy_denied",
             Self::Address(_) => "ssrf_denied",
             Self::Unreachable(_) => "upstream_unreachable",
-            Self::Credential => "credential_endpoint_mismatch",
+            Self::Credential | Self::Cleartext(_) => "credential_endpoint_mismatch",
             Self::MiddlewareDenied { .. } => "middleware_denied",
             Self::MiddlewareFailed(_) => "middleware_failed",
         }
@@ -60,6 +62,9 @@ impl Refusal {
             | Self::MiddlewareFailed(reason) => reason.clone(),
             Self::TooLarge { limit } => format!("the body is larger than mcp.max_body_bytes, {limit}"),
             Self::Credential => "credential is not authorized for this request endpoint".into(),
+            Self::Cleartext(provider) => format!(
+                "a credential is sent only over TLS; use https://, or start with `--allow-http-credential {provider}`"
+            ),
             Self::MiddlewareDenied { entry, reason_code } => {
                 format!("middleware {entry} denied it: {reason_code}")
             }

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::refusal::Refusal;
 use super::session::{Attempt, Session};
-use super::upstream::{CONNECT_TIMEOUT, Destination, Stage, Upstream};
+use super::upstream::{CONNECT_TIMEOUT, Destination, Stage, Traffic, Upstream};
 use super::{Body, exchange};
 
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -101,7 +101,7 @@ impl Tunnel {
     async fn relay(self, client: impl Stream) {
         let Self { session, to, server, address, .. } = self;
         match session.secure(server, &to).await {
-            Ok(server) => session.while_allowed(&to, address, true, splice(client, server)).await,
+            Ok(server) => session.while_allowed(&to, address, Traffic::Opaque, splice(client, server)).await,
             Err(refusal) => session.record(&session.attempt(Method::CONNECT, Some(&to)), Some(&refusal)),
         }
     }

@@ -18,7 +18,7 @@ use tokio_util::either::Either;
 use super::Body;
 use super::refusal::Refusal;
 use super::session::Session;
-use crate::sandbox::rules::Addresses;
+use crate::sandbox::rules::{Addresses, Admission, Target};
 use crate::text::error_chain;
 
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -43,6 +43,29 @@ pub(super) struct Upstream {
 pub(super) enum Stage {
     Connected(TcpStream),
     Speaking(SendRequest<Body>),
+}
+
+/// What an open connection carries.
+pub(super) enum Traffic {
+    /// Requests, each of which is checked on its own.
+    Http,
+    /// Frames that are not read, after this request.
+    WebSocket(Method, Target),
+    Opaque,
+}
+
+impl Traffic {
+    fn may_go_on(&self, admission: &Admission, needs_middleware: bool) -> bool {
+        match self {
+            Self::Http => true,
+            _ if needs_middleware => false,
+            Self::WebSocket(method, target) => admission.inspect(target).is_ok_and(|inspection| {
+                inspection.mcp_limit().is_none()
+                    && (!inspection.is_enforced() || inspection.judge(method, target, None).is_ok())
+            }),
+            Self::Opaque => admission.allows_opaque(),
+        }
+    }
 }
 
 impl Destination {
@@ -201,7 +224,7 @@ impl Session {
         let handshake =
             http1::Builder::new().preserve_header_case(true).title_case_headers(true).handshake(stream).await;
         let (sender, connection) = handshake.map_err(|error| to.failed(&error))?;
-        tokio::spawn(self.while_allowed(to, address, false, connection.with_upgrades()));
+        tokio::spawn(self.while_allowed(to, address, Traffic::Http, connection.with_upgrades()));
         Ok(sender)
     }
 
@@ -210,7 +233,7 @@ impl Session {
         &self,
         to: &Destination,
         address: SocketAddr,
-        opaque: bool,
+        traffic: Traffic,
         work: F,
     ) -> impl Future<Output = ()> + use<F> {
         let (mut rules, client, to) = (self.proxy.rules.clone(), self.client.clone(), to.clone());
@@ -218,7 +241,7 @@ impl Session {
             let withdrawn = rules.wait_for(|rules| {
                 !client.admit(rules, &to).is_ok_and(|admission| {
                     admission.addresses().check(address).is_ok()
-                        && (!opaque || (admission.allows_opaque() && !rules.needs_middleware(&to.host)))
+                        && traffic.may_go_on(&admission, rules.needs_middleware(&to.host))
                 })
             });
             tokio::select! {

@@ -4,10 +4,17 @@ use std::fmt::Write;
 
 const MAX_PATH_BYTES: usize = 4096;
 
-/// A path without `.`, `..`, `//`, `;parameters` or needless escapes, and the query as it was sent.
+/// Means the same, escaped or not.
+const UNRESERVED: &[u8] = b"-._~";
+/// May stand unescaped in a segment. A server may read `+` in another way than `%2B`.
+const LITERAL: &[u8] = b"-._~!$&'()*+,=:@";
+
+/// A path without `.`, `..`, `//` or needless escapes, and the query as it was sent.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     path: String,
+    /// The same path, with each reserved character escaped if the client had it so.
+    spelled: String,
     query: Option<String>,
 }
 
@@ -19,6 +26,10 @@ pub enum BadTarget {
     Character,
     #[error("the path climbs above its root, or hides `..` behind `%2F`")]
     Traversal,
+    #[error(
+        "the path has `;` or `%3B`, which some servers read as the end of a name and others as part of it"
+    )]
+    Semicolon,
 }
 
 impl Target {
@@ -30,8 +41,10 @@ impl Target {
         let mut segments = Vec::new();
         let mut ends_in_slash = false;
         for raw in rest.split('/') {
-            let mut segment = decode(raw)?;
-            segment.truncate(segment.iter().position(|&byte| byte == b';').unwrap_or(segment.len()));
+            let segment = decode(raw)?;
+            if segment.contains(&b';') {
+                return Err(BadTarget::Semicolon);
+            }
             ends_in_slash = matches!(&*segment, b"" | b"." | b"..");
             match &*segment {
                 b"" | b"." => {}
@@ -39,15 +52,23 @@ impl Target {
                 _ if segment.split(|byte| b"/\\".contains(byte)).any(|part| matches!(part, b"." | b"..")) => {
                     return Err(BadTarget::Traversal);
                 }
-                _ => segments.push(encode(&segment)),
+                _ => segments.push((encode(&segment, LITERAL), respell(raw)?)),
             }
         }
-        segments.extend(ends_in_slash.then(String::new));
-        Ok(Self { path: format!("/{}", segments.join("/")), query: query.map(String::from) })
+        segments.extend(ends_in_slash.then(Default::default));
+        let (path, spelled): (Vec<String>, Vec<String>) = segments.into_iter().unzip();
+        let [path, spelled] = [path, spelled].map(|segments| format!("/{}", segments.join("/")));
+        Ok(Self { path, spelled, query: query.map(String::from) })
     }
 
+    /// As the rules see it, so that no spelling gets past a deny rule.
     pub fn path(&self) -> &str {
         &self.path
+    }
+
+    /// The path and the query to send on.
+    pub fn for_upstream(&self) -> String {
+        self.query().map_or_else(|| self.spelled.clone(), |query| format!("{}?{query}", self.spelled))
     }
 
     pub fn query(&self) -> Option<&str> {
@@ -74,9 +95,20 @@ fn decode(segment: &str) -> Result<Vec<u8>, BadTarget> {
         .ok_or(BadTarget::Character)
 }
 
-fn encode(segment: &[u8]) -> String {
+/// Drops only the escapes that no server can tell from their characters.
+fn respell(segment: &str) -> Result<String, BadTarget> {
+    let mut pieces = segment.split('%');
+    let start = encode(pieces.next().unwrap_or_default().as_bytes(), LITERAL);
+    pieces.try_fold(start, |text, piece| {
+        let (hex, rest) = piece.split_at_checked(2).ok_or(BadTarget::Character)?;
+        let byte = u8::from_str_radix(hex, 16).map_err(|_| BadTarget::Character)?;
+        Ok([text, encode(&[byte], UNRESERVED), encode(rest.as_bytes(), LITERAL)].concat())
+    })
+}
+
+fn encode(segment: &[u8], unescaped: &[u8]) -> String {
     segment.iter().fold(String::new(), |mut text, &byte| {
-        if byte.is_ascii_alphanumeric() || b"-._~!$&'()*+,=:@".contains(&byte) {
+        if byte.is_ascii_alphanumeric() || unescaped.contains(&byte) {
             text.push(byte.into());
         } else {
             write!(text, "%{byte:02X}").expect("a string takes any write");

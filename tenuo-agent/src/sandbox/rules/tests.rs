@@ -72,15 +72,26 @@ fn some_addresses_are_refused_whatever_the_policy_says() {
     assert!(check(&Addresses::Public, "172.32.0.1") && check(&Addresses::Public, "2600::1"));
 }
 
+#[test]
+fn the_upstream_gets_the_name_that_was_asked_for_or_nothing() {
+    let target = Target::parse("/x/../%61%2b+%40@", Some("q=%2B;")).unwrap();
+    assert_eq!((target.path(), &*target.for_upstream()), ("/a++@@", "/a%2B+%40@?q=%2B;"));
+    for path in ["/files/a%3Bb", "/files/a;b", "/a/..%3B/b", "/a/..;/b"] {
+        assert_eq!(Target::parse(path, None), Err(BadTarget::Semicolon), "{path}");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
 
     /// The upstream gets the canonical path, so reading that again must change nothing.
     #[test]
-    fn a_canonical_path_has_one_reading(path in r"/(a|/|\.|\.\.|;|%2[eEfF5]|%3[bB]|%5c|\\|%61|%|%00){0,10}") {
+    fn a_canonical_path_has_one_reading(path in r"/(a|/|\.|\.\.|;|\+|%2[eEfF5b]|%3[bB]|%5c|\\|%61|%|%00){0,10}") {
         if let Ok(target) = Target::parse(&path, None) {
             let canonical = target.path();
-            prop_assert_eq!(&Target::parse(canonical, None).unwrap(), &target);
+            prop_assert_eq!(&Target::parse(&target.for_upstream(), None).unwrap(), &target);
+            let again = Target::parse(canonical, None).unwrap();
+            prop_assert_eq!(again.path(), canonical);
             prop_assert!(!canonical.contains("//") && !canonical.contains(';'));
             let decoded = canonical.replace("%2F", "/").replace("%5C", "/");
             prop_assert!(decoded.split('/').all(|segment| segment != "." && segment != ".."));

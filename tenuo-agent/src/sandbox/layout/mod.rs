@@ -3,6 +3,8 @@
 //! Landlock before ABI 9 does not stop a `connect` to a Unix socket, so the sandbox has a root of its own
 //! that holds little besides what the policy lists.
 
+mod protect;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
@@ -72,17 +74,13 @@ impl Layout {
         {
             paths.iter().try_for_each(|path| layout.list(path, access, strict))?;
         }
+        layout.cover_private_folders();
         layout.add_workdir(workdir, filesystem.include_workdir)?;
+        for path in filesystem.read_only.iter().chain(&filesystem.read_write) {
+            layout.refuse_planted_links(path)?;
+        }
         layout.let_private_sockets_connect();
         Ok(layout)
-    }
-
-    /// Keeps a host path from the workload, if its policy would let it in.
-    pub fn hide(&mut self, path: &Path) {
-        let Ok(path) = path.canonicalize() else { return };
-        if self.shows(&path).is_some() && self.grants.iter().any(|grant| path.starts_with(&grant.path)) {
-            self.mounts.insert(path, Mount::Hidden);
-        }
     }
 
     /// Covers the host's sockets that are in sight now. From ABI 9, Landlock also refuses later ones.
@@ -143,7 +141,7 @@ impl Layout {
         }
         let ours = listed.starts_with("/proc") || PRIVATE.iter().any(|private| listed == Path::new(private));
         let path = match listed.canonicalize() {
-            _ if ours => listed.into(),
+            _ if ours => listed.components().collect(),
             Ok(path) => path,
             Err(error) if strict => return refuse(&format!("which `hard_requirement` needs: {error}")),
             Err(error) => {
@@ -169,27 +167,37 @@ impl Layout {
         Ok(())
     }
 
-    /// The command starts in the caller's folder. Whether it may read there is up to the policy.
+    /// Sharing `/var` does not share `/var/tmp`.
+    fn cover_private_folders(&mut self) {
+        for path in PRIVATE.map(Path::new) {
+            if self.shows(path).is_some() && fs::symlink_metadata(path).is_ok_and(|it| it.is_dir()) {
+                self.mounts.insert(path.into(), Mount::Private);
+            }
+        }
+    }
+
+    /// The command starts in the caller's folder, which is empty unless the policy grants it.
     fn add_workdir(&mut self, workdir: &Path, included: bool) -> Result<()> {
         let special = ["/proc", "/dev", inside::OURS];
         let unfit =
             workdir.starts_with("/proc") || special.iter().any(|path| Path::new(path).starts_with(workdir));
         let granted = self.grants.iter().any(|grant| workdir.starts_with(&grant.path));
-        match (included, unfit) {
+        let private = PRIVATE.iter().any(|path| Path::new(path) == workdir);
+        match (included, unfit || (included && private)) {
             (true, true) => {
                 let problem = format!(
-                    "`include_workdir` would make all of {workdir:?} writable; run from a project's folder"
+                    "`include_workdir` would make all of the host's {workdir:?} writable; run from a project's folder"
                 );
                 return Err(SandboxError::Config(problem));
             }
             (true, false) => {
                 self.share(workdir, true);
                 self.grants.push(Grant::new(workdir, Access::Write));
+                self.cover_private_folders();
             }
-            (false, false) if !granted => self.share(workdir, false),
-            // Below a private folder that is granted, the host's files would become readable.
             (false, false) if self.shows(workdir).is_none() => {
-                self.mounts.entry(workdir.into()).or_insert(Mount::Private);
+                let empty = if granted { Mount::Private } else { Mount::Folder };
+                self.mounts.entry(workdir.into()).or_insert(empty);
             }
             (false, _) => {}
         }
