@@ -61,7 +61,7 @@ impl Setup {
         );
         lab.write("config.toml", config);
         let mut agent = lab.agent("run --config config.toml").start();
-        agent.wait_for("the middleware listens");
+        agent.wait_for("the agent is ready");
         eventually("a proof for each sandbox", || {
             let rows = Status::of_running_agent(&lab.state_dir()).unwrap()?.sandboxes;
             (rows.iter().filter(|row| row.calls_allowed == Some(true)).count() == self.sandboxes)
