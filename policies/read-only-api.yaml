@@ -20,7 +20,9 @@ network_policies:
         access: read-only
         deny_rules:
           - {method: "*", path: /user/keys}
+          - {method: "*", path: /user/keys/**}
           - {method: "*", path: /repos/*/*/actions/secrets}
+          - {method: "*", path: /repos/*/*/actions/secrets/**}
         credential_binding: {provider: github}
     binaries:
       - path: /usr/bin/curl

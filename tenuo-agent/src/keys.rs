@@ -54,8 +54,7 @@ pub enum Encoding {
 
 /// Reads a secret key file.
 pub fn read_secret(path: &Path) -> Result<SigningKey, KeyError> {
-    decode_secret(&userfile::read(path, MAX_FILE_BYTES)?)
-        .map_err(|source| KeyError::Content { path: path.into(), source })
+    secret_in(path, &userfile::read(path, MAX_FILE_BYTES)?)
 }
 
 /// Reads a secret key from a file or pipe that was opened earlier, as `path`.
@@ -63,7 +62,14 @@ pub fn read_opened_secret(file: &File, path: &Path) -> Result<SigningKey, KeyErr
     let mut bytes = Vec::new();
     let read = file.take(MAX_FILE_BYTES).read_to_end(&mut bytes);
     read.map_err(|source| FileError::Read { path: path.into(), source })?;
-    decode_secret(&bytes).map_err(|source| KeyError::Content { path: path.into(), source })
+    secret_in(path, &bytes)
+}
+
+/// In hex the two halves of a key look alike, and a public key used as a secret is a secret that everyone has.
+fn secret_in(path: &Path, bytes: &[u8]) -> Result<SigningKey, KeyError> {
+    let looks_public = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("pub"));
+    let key = if looks_public { Err(InvalidKey::Public) } else { decode_secret(bytes) };
+    key.map_err(|source| KeyError::Content { path: path.into(), source })
 }
 
 /// Makes a secret key in a new file that only its owner can read.

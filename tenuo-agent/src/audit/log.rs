@@ -88,6 +88,11 @@ impl Log {
         Self { budget, ..self }
     }
 
+    /// The sandboxes that have events.
+    pub fn sandboxes(&self) -> Vec<SandboxId> {
+        self.streams().unwrap_or_default().keys().filter_map(|name| name.parse().ok()).collect()
+    }
+
     pub fn append(&self, event: Event) -> Result<(), Error> {
         self.append_all(&[event])
     }

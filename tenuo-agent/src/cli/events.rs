@@ -70,6 +70,8 @@ pub struct Source {
     pub reader: Reader,
     log: Log,
     kernel: Kernel,
+    /// Whether the user has had an event, or been told why not.
+    is_explained: bool,
 }
 
 impl Source {
@@ -80,7 +82,7 @@ impl Source {
         let log = Log::open(&paths::state_dir());
         let import = Import::open(selection.openshell_log, follow).or_usage()?;
         let reader = Reader::new(log.clone(), filter.clone()).with_import(import);
-        Ok(Self { filter, reader, log, kernel: Kernel::default() })
+        Ok(Self { filter, reader, log, kernel: Kernel::default(), is_explained: follow })
     }
 
     /// Hands over each event that is new since the last call, until `each` says to stop.
@@ -88,6 +90,7 @@ impl Source {
         self.kernel.collect(&self.log)?;
         let (mut progress, damaged) = (Progress::new("events read", wants_progress), self.reader.damaged());
         let result = self.reader.read(|line| {
+            self.is_explained = true;
             progress.step();
             each(line)
         });
@@ -95,9 +98,30 @@ impl Source {
         if self.reader.damaged() > damaged {
             tracing::warn!("damaged lines were skipped: {}", self.reader.damaged() - damaged);
         }
+        if result.is_ok() && !std::mem::replace(&mut self.is_explained, true) {
+            self.explain_silence();
+        }
         let status =
             if matches!(result, Err(audit::Error::Import { .. })) { Status::Usage } else { Status::Unknown };
         result.or_exit(status)
+    }
+
+    /// A misspelt id or the wrong state folder must not look like a clean record.
+    fn explain_silence(&self) {
+        const LISTED: usize = 10;
+        let (known, dir) = (self.log.sandboxes(), paths::state_dir());
+        match &self.filter.sandbox {
+            _ if known.is_empty() => tracing::warn!("no sandbox has any event in {}", dir.display()),
+            Some(id) if !known.contains(id) => {
+                let some: Vec<_> = known.iter().take(LISTED).map(SandboxId::as_str).collect();
+                tracing::warn!(
+                    "{id} has no event in {}; check the id. Among those that do: {}",
+                    dir.display(),
+                    some.join(", ")
+                );
+            }
+            _ => {}
+        }
     }
 }
 

@@ -75,7 +75,9 @@ fn kernel_part(id: &SandboxId, reported: Option<&Row>) -> Result<KernelPart, Fai
         }
     }
     Ok(match reported {
-        Some(row) => KernelPart::without_fence(Verdict::Open, format!("it is {}, with no fence", row.state)),
+        Some(row) => {
+            KernelPart::without_fence(Verdict::Open, format!("the agent knows it, as {}", row.state))
+        }
         None => KernelPart::without_fence(Verdict::Open, "no sandbox of this id is fenced on this host"),
     })
 }

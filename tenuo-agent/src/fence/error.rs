@@ -43,15 +43,22 @@ pub enum Error {
     Full,
     #[error("the fence's records have format {0}, which is newer than this tenuo-agent; upgrade it")]
     NewerRecord(u64),
-    #[error(
-        "cannot {action}; this needs root, so run it with sudo (`tenuo-agent preflight` checks the privileges)"
-    )]
+    #[error("this needs root, so run it with sudo (cannot {action})")]
     Privilege { action: String, source: Box<dyn StdError + Send + Sync> },
     #[error("cannot {action}")]
     Kernel { action: String, source: Box<dyn StdError + Send + Sync> },
 }
 
 impl Error {
+    pub(super) fn failed(action: String, source: Box<dyn StdError + Send + Sync>) -> Self {
+        let is_denied = matches!(os_error(&*source), Some(libc::EPERM | libc::EACCES));
+        if is_denied && !nix::unistd::geteuid().is_root() {
+            Self::Privilege { action, source }
+        } else {
+            Self::Kernel { action, source }
+        }
+    }
+
     /// Whether the caller asked for something that cannot be, as opposed to the kernel failing.
     pub fn is_usage(&self) -> bool {
         !matches!(self, Self::Privilege { .. } | Self::Kernel { .. } | Self::Full)
@@ -65,15 +72,7 @@ pub trait Context<T> {
 
 impl<T, E: StdError + Send + Sync + 'static> Context<T> for std::result::Result<T, E> {
     fn context<S: Into<String>>(self, action: impl FnOnce() -> S) -> Result<T> {
-        self.map_err(|error| {
-            let is_denied = matches!(os_error(&error), Some(libc::EPERM | libc::EACCES));
-            let (action, source) = (action().into(), Box::new(error));
-            if is_denied && !nix::unistd::geteuid().is_root() {
-                Error::Privilege { action, source }
-            } else {
-                Error::Kernel { action, source }
-            }
-        })
+        self.map_err(|error| Error::failed(action().into(), Box::new(error)))
     }
 }
 

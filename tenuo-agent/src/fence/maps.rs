@@ -80,7 +80,7 @@ impl Pins<'_> {
     fn open(&mut self, name: &'static str, make: impl FnOnce(&Path) -> Made) -> Result<MapData> {
         let path = self.dir.join(name);
         if !path.exists() {
-            make(&path).map_err(|source| Error::Kernel { action: format!("make map {name}"), source })?;
+            make(&path).map_err(|source| Error::failed(format!("make map {name}"), source))?;
         }
         let action = || format!("open {}", path.display());
         let map = MapData::from_pin(&path).context(action)?;

@@ -23,7 +23,7 @@ pub struct Remote {
 
 #[derive(Debug, thiserror::Error)]
 pub enum RemoteError {
-    #[error("cannot run `{command}` in sandbox {sandbox}")]
+    #[error("cannot run `{command}` in sandbox {sandbox}; check its name")]
     Unreachable { sandbox: String, command: String, source: CliError },
     #[error("sandbox {sandbox} has no `{agent}`; add it to the image, or name it with --sandbox-agent")]
     NoAgent { sandbox: String, agent: String },

@@ -133,8 +133,16 @@ fn reopening(stream: BorrowedFd, sandbox: &Running) -> io::Result<Option<Grant>>
 
 fn run(sandbox: &Running, program: &OsString, arguments: &[OsString]) -> SandboxError {
     let error = Command::new(program).args(arguments).env_clear().envs(&sandbox.environment).exec();
-    let message =
-        format!("cannot run {program:?} in the sandbox: {error}; is it under a path of `filesystem_policy`?");
+    let hint = match (error.kind(), std::path::Path::new(program)) {
+        (io::ErrorKind::NotFound, path) if path.components().count() == 1 => {
+            format!("the sandbox's PATH is {}", sandbox.environment.get("PATH").map_or("", String::as_str))
+        }
+        (io::ErrorKind::NotFound, path) if path.exists() => {
+            "its interpreter is missing, or its first line ends in a carriage return".into()
+        }
+        _ => "is it under a path of `filesystem_policy`?".into(),
+    };
+    let message = format!("cannot run {program:?} in the sandbox: {error}; {hint}");
     match error.kind() {
         io::ErrorKind::NotFound => SandboxError::CommandNotFound(message),
         _ => SandboxError::CommandNotRunnable(message),

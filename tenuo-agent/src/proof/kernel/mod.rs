@@ -105,7 +105,7 @@ impl KernelPart {
 
     /// The part for a sandbox that has no fence to read.
     pub fn without_fence(verdict: Verdict, why: impl Into<String>) -> Self {
-        let fix = "fence it with `tenuo-agent run` or `tenuo-agent fence add`";
+        let fix = "run `tenuo-agent fence add --sandbox-id ID --pid PID`, or start or restart the agent";
         Self::new(vec![Row::not(verdict, Path::Fence, why, fix)], None)
     }
 }
@@ -165,7 +165,9 @@ impl Prover {
         );
         let rule = format!("the maps let {} leave", record.topology);
         let rule = Row::unless(Path::Rule, &faults(|it| *it == Fault::WrongRule), REPAIR, rule);
-        let packets = if links.verdict == Verdict::Closed {
+        let packets = if record.mode == Mode::Audit {
+            Row::not(Verdict::Unknown, Path::Packets, "not tried, since the fence only audits", ENFORCE)
+        } else if links.verdict == Verdict::Closed {
             self.sweeps.row(fences, fence, &reading.attached, rule.verdict == Verdict::Closed)
         } else {
             Row::not(Verdict::Unknown, Path::Packets, "not tried, since a link is not fenced", REPAIR)
@@ -209,14 +211,11 @@ impl Prover {
     }
 }
 
+const ENFORCE: &str = "run the agent, or `fence add` again, with --mode enforce";
+
 fn enforcement(fences: &Fences, fence: &Fence) -> Row {
     if fence.record.mode == Mode::Audit {
-        return Row::not(
-            Verdict::Open,
-            Path::Fence,
-            "the fence only audits, and blocks nothing",
-            "set mode to enforce",
-        );
+        return Row::not(Verdict::Open, Path::Fence, "the fence only audits, and blocks nothing", ENFORCE);
     }
     let is_live = |record| {
         fences

@@ -52,7 +52,12 @@ impl Sweeps {
                   TCP port, other addresses, forged sources, fragments, VLAN tags and non-IP frames"
             }
         };
-        Row::unless(Path::Packets, &wrong, "remove the fence and add it again, in enforce mode", evidence)
+        Row::unless(
+            Path::Packets,
+            &wrong,
+            "run `tenuo-agent fence add` again, or restart the agent",
+            evidence,
+        )
     }
 }
 

@@ -119,8 +119,8 @@ pub fn audit(
         findings.push(Finding::general(
             Cause::NothingProtected,
             None,
-            "the trust policy lists no destination for this sandbox, so there is nothing to check".into(),
-            "add the sandbox and its MCP server with `tenuo-agent policy add`",
+            "no server is named as protected for this sandbox, so there is nothing to check".into(),
+            "add the sandbox and its MCP server to a trust policy with `tenuo-agent policy add`, and pass that with --policy",
         ));
     }
     let (mut other_paths, mut warnings) = (Vec::new(), warnings::of_policy(policy));
