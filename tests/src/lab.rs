@@ -6,6 +6,7 @@ use std::process::Command;
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
+use nix::sys::signal::Signal;
 use tempfile::TempDir;
 use tenuo_agent::sys::netns::NetNs;
 
@@ -24,6 +25,10 @@ impl Lab {
     pub fn new() -> Self {
         unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS)
             .expect("the end-to-end tests need root; run them with `cargo xtask test`");
+        // A test run in the background, or under `nohup`, inherits these as ignored and would pass that on.
+        for signal in [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP] {
+            tenuo_agent::sys::process::restore_default(signal).unwrap();
+        }
         let none = None::<&str>;
         mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none).unwrap();
         NetNs::current().unwrap().bring_up_loopback().unwrap();
