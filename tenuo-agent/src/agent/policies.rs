@@ -27,6 +27,8 @@ use crate::text::error_chain;
 const POLL: Duration = Duration::from_secs(5);
 const CLI_TIMEOUT: Duration = Duration::from_secs(4);
 const CLIS_AT_ONCE: usize = 4;
+/// An embedded sandbox is fenced a moment before it can be found.
+const EMBEDDED_START: Duration = Duration::from_millis(500);
 /// How long the addresses of an audit are believed.
 const RESOLVE_AGAIN: Duration = Duration::from_secs(60);
 
@@ -157,6 +159,9 @@ impl Follower {
         let last = last.or_else(|| statefile::read(&open_file).ok().flatten());
         let was = last.clone();
         let fetch = async {
+            if self.last.is_none() && name.is_none() {
+                let _ = timeout(EMBEDDED_START, embedded(&shared.state_dir, id)).await;
+            }
             let _turn = shared.clis.acquire().await;
             fetch(&shared.openshell, &shared.state_dir, id, name).await
         };
@@ -191,6 +196,12 @@ impl Follower {
         self.audited.as_ref().is_some_and(|(was, were, at)| {
             **was == *policy && were == protected && at.elapsed() < RESOLVE_AGAIN
         })
+    }
+}
+
+async fn embedded(state_dir: &Path, id: &SandboxId) {
+    while matches!(crate::sandbox::find(state_dir, id), Ok(None)) {
+        sleep(Duration::from_millis(10)).await;
     }
 }
 
