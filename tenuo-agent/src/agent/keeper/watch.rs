@@ -1,11 +1,11 @@
 //! Keeps the fences whole.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{Keeper, Serial};
 use crate::agent::findings;
-use crate::agent::sandbox::State;
-use crate::fence::Fault;
+use crate::agent::sandbox::{Guarded, Sandbox, State};
+use crate::fence::{Fault, Fences};
 use crate::text::error_chain;
 
 impl Keeper {
@@ -24,68 +24,51 @@ impl Keeper {
     /// Reads a fence back and repairs it. `with_links` also looks for links that it does not know.
     pub(super) fn inspect(&mut self, serial: Serial, with_links: bool) {
         let Some(sandbox) = self.sandboxes.get_mut(&serial) else { return };
-        let (State::Fenced(guarded), fences) = (&mut sandbox.state, &self.services.fences) else { return };
-        // Only the full reading sees some faults go away.
-        let with_links = with_links || !guarded.faults.is_empty();
-        let reading = if with_links { fences.read(&guarded.fence) } else { fences.glance(&guarded.fence) };
-        let faults = match reading {
-            Ok(reading) => reading.faults,
-            // A fence that cannot be read is not known to be whole.
-            Err(error) => vec![Fault::Unreadable(error_chain(&error).0)],
-        };
-        if faults.is_empty() {
-            guarded.last_whole = Instant::now();
-        }
-        if faults.is_empty() && guarded.faults.is_empty() {
-            return;
-        }
-        let (id, is_news) = (sandbox.id.clone(), faults != guarded.faults);
+        let State::Fenced(guarded) = &mut sandbox.state else { return };
+        let faults = guarded.read_back(&self.services.fences, with_links);
         if faults.contains(&Fault::Removed) {
-            if let State::Fenced(guarded) =
-                std::mem::replace(&mut sandbox.state, State::Waiting(String::new()))
-            {
-                sandbox.state = State::Removed(Box::new(guarded.fence));
-            }
-            sandbox.doubt();
-            // `exec` removes its fence when its sandbox has ended, which is worth no finding.
-            self.release_if_ended(serial);
-            self.update(serial, |_| ());
-            return;
+            return self.removed(serial);
         }
+        let is_news = faults != guarded.faults;
         if is_news {
             // The gate closes before the repair, which may take a while.
             sandbox.doubt();
             self.advance_gate();
         }
-        let Some(State::Fenced(guarded)) = self.sandboxes.get_mut(&serial).map(|sandbox| &mut sandbox.state)
-        else {
+        if is_news || !faults.is_empty() {
+            self.repair(serial, faults, is_news);
+        }
+    }
+
+    /// Takes note of a `fence remove`.
+    fn removed(&mut self, serial: Serial) {
+        let Some(sandbox) = self.sandboxes.get_mut(&serial) else { return };
+        sandbox.state = match std::mem::replace(&mut sandbox.state, State::Waiting(String::new())) {
+            State::Fenced(guarded) => State::Removed(Box::new(guarded.fence)),
+            other => other,
+        };
+        sandbox.doubt();
+        // `exec` removes its fence when its sandbox has ended, which is worth no finding.
+        self.release_if_ended(serial);
+        self.update(serial, |_| ());
+    }
+
+    /// Repairs a fence if that is due, and says what was found. `is_news` if the faults have changed.
+    fn repair(&mut self, serial: Serial, faults: Vec<Fault>, is_news: bool) {
+        let Some(Sandbox { id, state: State::Fenced(guarded), .. }) = self.sandboxes.get_mut(&serial) else {
             return;
         };
-        // A sandbox that is ending loses its cgroup and links first, which is no tampering.
-        let is_ending = guarded.fence.neighbours().is_ok_and(|all| all.is_empty());
-        let is_tampering = is_news && faults.iter().any(|fault| !matches!(fault, Fault::Uncovered { .. }));
-        if is_ending || (Instant::now() < guarded.next_repair && !faults.is_empty() && !is_tampering) {
+        if !guarded.is_repair_due(&faults, is_news) {
             guarded.faults = faults;
             return;
         }
-        let (fences, recorded) = (&self.services.fences, guarded.fence.record.clone());
-        let began = Instant::now();
-        let repaired = fences.repair(&mut guarded.fence).and_then(|()| fences.read(&guarded.fence));
-        guarded.faults = repaired.map_or_else(|_| faults.clone(), |reading| reading.faults);
-        let (is_whole, gap) = (guarded.faults.is_empty(), guarded.last_whole.elapsed());
-        guarded.next_repair = if is_whole { began } else { Instant::now() + began.elapsed() * 50 };
-        // `fence add` may have changed the rule, which the repair has now read.
-        let was_changed = faults == [Fault::WrongRule] && recorded.rule() != guarded.fence.record.rule();
-        if is_whole && !was_changed {
-            guarded.last_whole = Instant::now();
-            // The finding records the gap even if the record cannot.
-            let _ = fences.note_gap(&mut guarded.fence, gap);
-        }
-        if !faults.is_empty() && !was_changed && (is_news || is_whole) {
-            self.raise(Some(&id), findings::of_faults(&faults, is_whole, Some(gap)));
-        }
+        let gap = guarded.repair(&self.services.fences, &faults);
+        let (id, is_whole) = (id.clone(), guarded.faults.is_empty());
         if is_news || is_whole {
-            self.update(serial, |sandbox| sandbox.doubt());
+            if gap.is_some() && !faults.is_empty() {
+                self.raise(Some(&id), findings::of_faults(&faults, is_whole, gap));
+            }
+            self.update(serial, Sandbox::doubt);
         }
     }
 
@@ -103,5 +86,46 @@ impl Keeper {
 
     fn serials(&self) -> Vec<Serial> {
         self.sandboxes.keys().copied().collect()
+    }
+}
+
+impl Guarded {
+    fn read_back(&mut self, fences: &Fences, with_links: bool) -> Vec<Fault> {
+        // Only the full reading sees some faults go away.
+        let is_full = with_links || !self.faults.is_empty();
+        let reading = if is_full { fences.read(&self.fence) } else { fences.glance(&self.fence) };
+        // A fence that cannot be read is not known to be whole.
+        let faults =
+            reading.map_or_else(|error| vec![Fault::Unreadable(error_chain(&error).0)], |it| it.faults);
+        if faults.is_empty() {
+            self.last_whole = Instant::now();
+        }
+        faults
+    }
+
+    fn is_repair_due(&self, faults: &[Fault], is_news: bool) -> bool {
+        // A sandbox that is ending loses its cgroup and links first, which is no tampering.
+        let is_ending = self.fence.neighbours().is_ok_and(|all| all.is_empty());
+        let is_tampering = is_news && faults.iter().any(|fault| !matches!(fault, Fault::Uncovered { .. }));
+        !is_ending && (faults.is_empty() || is_tampering || Instant::now() >= self.next_repair)
+    }
+
+    /// Keeps the faults that are left. Gives the time since the fence was whole, or `None` if it has
+    /// been all along, under a rule that `fence add` changed.
+    fn repair(&mut self, fences: &Fences, faults: &[Fault]) -> Option<Duration> {
+        let (began, rule) = (Instant::now(), self.fence.record.rule());
+        let repaired = fences.repair(&mut self.fence).and_then(|()| fences.read(&self.fence));
+        self.faults = repaired.map_or_else(|_| faults.into(), |reading| reading.faults);
+        let (is_whole, gap) = (self.faults.is_empty(), self.last_whole.elapsed());
+        self.next_repair = if is_whole { began } else { Instant::now() + began.elapsed() * 50 };
+        if faults == [Fault::WrongRule] && rule != self.fence.record.rule() {
+            return None;
+        }
+        if is_whole {
+            self.last_whole = Instant::now();
+            // The finding records the gap even if the record cannot.
+            let _ = fences.note_gap(&mut self.fence, gap);
+        }
+        Some(gap)
     }
 }
