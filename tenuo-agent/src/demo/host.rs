@@ -18,6 +18,7 @@ use serde_json::Value;
 
 use super::Error;
 use crate::confine::User;
+use crate::sys::netlink::Netlink;
 use crate::sys::netns::NetNs;
 use crate::sys::process::Fork;
 
@@ -40,7 +41,7 @@ pub fn enter(address: Ipv4Addr) -> io::Result<()> {
     mount(Some("bpf"), "bpf", Some("bpf"), flags, Some("mode=0700"))?;
     let host = NetNs::current()?;
     host.bring_up_loopback()?;
-    host.netlink(async |netlink| netlink.address().add(LOOPBACK, address.into(), 32).execute().await)
+    Netlink::open(&host)?.add_address(LOOPBACK, address, 32)
 }
 
 /// This program with arguments that are split at white space, and none of the user's settings.

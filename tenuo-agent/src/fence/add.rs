@@ -5,8 +5,6 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use aya::programs::SchedClassifier;
-use nix::time::ClockId;
 use tenuo_ebpf::Counters;
 
 use super::error::{Context, Error, Result};
@@ -14,7 +12,7 @@ use super::inspect::Fence;
 use super::links::{self, Link, Reach};
 use super::record::{self, Allowed, FencedLink, Mode, Origin, Record, Topology, Unfenced};
 use super::tc::{self, HostEnd, TcKind};
-use super::{Fences, hooks, locate, lock, pins};
+use super::{Fences, hooks, locate, lock, pins, unfenced};
 use crate::sandbox_id::SandboxId;
 use crate::sys::cgroup;
 use crate::sys::netns::NetNs;
@@ -112,7 +110,7 @@ impl Fences {
             }
             Some(_) => {}
             None => {
-                fence.record.unfenced = unfenced(&fence, &links);
+                fence.record.unfenced = unfenced::measure(&fence, &links);
                 self.maps.records.write(&fence.record)?;
             }
         }
@@ -156,10 +154,8 @@ impl Fences {
 
     /// The record goes in first, so that whatever is attached can be found again after a crash.
     fn raise(&self, fence: &mut Fence, links: &[Link]) -> Result<()> {
-        let programs = self.programs()?;
-        programs.restore_pins()?;
-        let program =
-            SchedClassifier::from_pin(programs.pin(tc::PROGRAM)).context(|| "open the link program")?;
+        self.programs()?.restore_pins()?;
+        let program = self.link_program()?;
         let found = fence.find_host_ends(links, MAX_LINKS)?;
         // A link stays fenced for as long as its host end exists, wherever the sandbox moves its own end.
         let is_ours = |end: HostEnd| match end.key(&program).and_then(|key| self.maps.links.get(&key)) {
@@ -246,24 +242,6 @@ fn allowed(plan: &Plan, links: &[Link]) -> Result<Allowed> {
             Ok(Allowed { link: only.index, sources: vec![source.into()], gateways: Vec::new() })
         }
         _ => Err(Error::NoPath(peer)),
-    }
-}
-
-/// Measured after the fence is up, so it can only overstate.
-fn unfenced(fence: &Fence, links: &[Link]) -> Unfenced {
-    let sent = |link: &FencedLink| {
-        let name = &links.iter().find(|known| known.index == link.index)?.name;
-        let received = links::one(fence.host_end(link)?.netns, link.host_index).ok()?.received_packets;
-        Some(received.saturating_sub(links::housekeeping_sent(&fence.netns, name).ok()?))
-    };
-    let started =
-        |pid: u32| Some(procfs::process::Process::new(pid.cast_signed()).ok()?.stat().ok()?.starttime);
-    let oldest = fence.processes().unwrap_or_default().into_iter().filter_map(started).min();
-    let now =
-        ClockId::CLOCK_BOOTTIME.now().map_or(0, |now| std::time::Duration::from(now).as_millis() as u64);
-    Unfenced {
-        milliseconds: oldest.map_or(0, |ticks| now.saturating_sub(ticks * 1000 / procfs::ticks_per_second())),
-        packets: fence.record.links.iter().filter_map(sent).sum(),
     }
 }
 

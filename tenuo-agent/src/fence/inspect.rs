@@ -208,7 +208,7 @@ impl Fences {
         Ok([self.maps.restore_pins()?, self.programs()?.restore_pins()?].concat())
     }
 
-    fn link_program(&self) -> Result<SchedClassifier> {
+    pub(super) fn link_program(&self) -> Result<SchedClassifier> {
         SchedClassifier::from_pin(self.programs()?.pin(tc::PROGRAM)).context(|| "open the link program")
     }
 }

@@ -4,16 +4,22 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
-use futures_util::{StreamExt, TryStreamExt};
-use rtnetlink::packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
-use rtnetlink::packet_route::RouteNetlinkMessage;
-use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage, AddressScope};
-use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage, LinkXdp};
+use rtnetlink::RouteMessageBuilder;
+use rtnetlink::packet_core::{
+    DecodeError, NetlinkDeserializable, NetlinkHeader, NlasIterator, Parseable, ParseableParametrized,
+};
+use rtnetlink::packet_route::RouteNetlinkMessage::{
+    GetAddress, GetLink, GetNsId, GetRoute, NewNsId, NewRoute,
+};
+use rtnetlink::packet_route::address::{AddressAttribute, AddressHeader, AddressMessage, AddressScope};
+use rtnetlink::packet_route::link::{
+    InfoKind, LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkInfo, LinkMessage, LinkXdp,
+};
 use rtnetlink::packet_route::nsid::{NsidAttribute, NsidMessage};
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteVia};
-use rtnetlink::{Handle, RouteMessageBuilder};
 
 use super::record::Allowed;
+use crate::sys::netlink::Netlink;
 use crate::sys::netns::NetNs;
 
 #[derive(Clone, Debug)]
@@ -22,7 +28,15 @@ pub struct Link {
     pub name: String,
     pub reach: Reach,
     pub has_xdp: bool,
-    pub received_packets: u64,
+    /// Only [`one`] reads it.
+    pub received: Traffic,
+    is_loopback: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    pub packets: u64,
+    pub bytes: u64,
 }
 
 /// Where a link's packets can go.
@@ -38,118 +52,143 @@ pub enum Reach {
 
 /// Every link but loopback.
 pub fn all(netns: &NetNs) -> io::Result<Vec<Link>> {
-    let messages: Vec<_> =
-        netns.netlink(async |netlink| netlink.link().get().execute().try_collect().await)?;
-    Ok(messages
-        .into_iter()
-        .filter(|link| !link.header.flags.contains(LinkFlags::Loopback))
-        .map(parse)
-        .collect())
+    let mut query = LinkMessage::default();
+    query.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+    let mut links: Vec<Link> = Netlink::open(netns)?.list(GetLink(query))?;
+    links.retain(|link| !link.is_loopback);
+    Ok(links)
 }
 
 pub fn one(netns: &NetNs, index: u32) -> io::Result<Link> {
-    let message =
-        netns.netlink(async |netlink| netlink.link().get().match_index(index).execute().try_next().await)?;
-    message.map(parse).ok_or_else(|| nix::Error::ENODEV.into())
+    let mut query = LinkMessage::default();
+    query.header.index = index;
+    Netlink::open(netns)?.get(GetLink(query))
 }
 
-fn parse(message: LinkMessage) -> Link {
-    let index = message.header.index;
-    let mut link =
-        Link { index, name: String::new(), reach: Reach::Inside, has_xdp: false, received_packets: 0 };
-    let (mut kind, mut nsid, mut peer) = (None, None, None);
-    for attribute in message.attributes {
-        match attribute {
-            LinkAttribute::IfName(name) => link.name = name,
-            LinkAttribute::Link(index) => peer = Some(index),
-            LinkAttribute::LinkNetNsId(id) => nsid = Some(id),
-            LinkAttribute::Stats64(stats) => link.received_packets = stats.rx_packets,
-            LinkAttribute::Xdp(parts) => {
-                link.has_xdp = parts.iter().any(|part| {
-                    use LinkXdp::{DrvProgId, HwProgId, ProgId, SkbProgId};
-                    matches!(part, ProgId(_) | DrvProgId(_) | SkbProgId(_) | HwProgId(_))
-                });
+/// Decodes only what is needed. A sandbox chooses its links' names and aliases, which need not be UTF-8,
+/// and no link may go unseen for that.
+impl NetlinkDeserializable for Link {
+    type Error = DecodeError;
+
+    fn deserialize(_: &NetlinkHeader, payload: &[u8]) -> Result<Self, DecodeError> {
+        use libc::{IFLA_IFNAME, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_STATS64, IFLA_XDP};
+        let LinkHeader { index, flags, interface_family, .. } = LinkHeader::parse(payload)?;
+        let (mut name, mut has_xdp, mut received) = Default::default();
+        let (mut kind, mut nsid, mut peer) = (None, None, index);
+        for attribute in NlasIterator::new(&payload[size_of::<libc::ifinfomsg>()..]) {
+            let attribute = attribute?;
+            let decode = || LinkAttribute::parse_with_param(&attribute, interface_family);
+            let decoded = match attribute.kind() {
+                IFLA_IFNAME => {
+                    name = String::from_utf8_lossy(attribute.value()).trim_end_matches('\0').into();
+                    continue;
+                }
+                // A link of no known kind counts as one that cannot be fenced.
+                IFLA_LINKINFO => decode().ok(),
+                IFLA_LINK | IFLA_LINK_NETNSID | IFLA_STATS64 | IFLA_XDP => Some(decode()?),
+                _ => None,
+            };
+            match decoded {
+                Some(LinkAttribute::Link(index)) => peer = index,
+                Some(LinkAttribute::LinkNetNsId(id)) => nsid = Some(id),
+                Some(LinkAttribute::Stats64(it)) => {
+                    received = Traffic { packets: it.rx_packets, bytes: it.rx_bytes };
+                }
+                Some(LinkAttribute::Xdp(parts)) => {
+                    has_xdp = parts.iter().any(|part| {
+                        use LinkXdp::{DrvProgId, HwProgId, ProgId, SkbProgId};
+                        matches!(part, ProgId(_) | DrvProgId(_) | SkbProgId(_) | HwProgId(_))
+                    });
+                }
+                Some(LinkAttribute::LinkInfo(parts)) => {
+                    kind = parts
+                        .into_iter()
+                        .find_map(|part| if let LinkInfo::Kind(kind) = part { Some(kind) } else { None });
+                }
+                _ => {}
             }
-            LinkAttribute::LinkInfo(parts) => {
-                kind = parts
-                    .into_iter()
-                    .find_map(|part| if let LinkInfo::Kind(kind) = part { Some(kind) } else { None });
-            }
-            _ => {}
+        }
+        let is_loopback = flags.contains(LinkFlags::Loopback);
+        Ok(Self { index, name, reach: Reach::of(kind, nsid, peer), has_xdp, received, is_loopback })
+    }
+}
+
+impl Reach {
+    fn of(kind: Option<InfoKind>, nsid: Option<i32>, peer: u32) -> Self {
+        // The kernel puts some of these tunnels in every namespace. Without an nsid they send from this one.
+        const INSIDE: &[&str] = &[
+            "veth", "dummy", "bridge", "ipip", "sit", "gre", "gretap", "erspan", "ip6gre", "ip6tnl", "vti",
+            "vti6",
+        ];
+        match (kind, nsid) {
+            (Some(InfoKind::Veth), Some(nsid)) => Self::Veth { nsid, index: peer },
+            (Some(kind), None) if INSIDE.contains(&kind.to_string().as_str()) => Self::Inside,
+            (kind, _) => Self::Unfenceable(kind.map_or("device".into(), |kind| kind.to_string())),
         }
     }
-    // The kernel puts some of these tunnels in every namespace. Without an nsid they send from this one.
-    const INSIDE: &[&str] = &[
-        "veth", "dummy", "bridge", "ipip", "sit", "gre", "gretap", "erspan", "ip6gre", "ip6tnl", "vti",
-        "vti6",
-    ];
-    link.reach = match (kind, nsid) {
-        (Some(InfoKind::Veth), Some(nsid)) => Reach::Veth { nsid, index: peer.unwrap_or(index) },
-        (Some(kind), None) if INSIDE.contains(&kind.to_string().as_str()) => Reach::Inside,
-        (kind, _) => Reach::Unfenceable(kind.map_or("device".into(), |kind| kind.to_string())),
-    };
-    link
 }
 
 /// The first of `candidates` that `netns` knows by `nsid`.
 pub fn with_nsid(
     netns: &NetNs,
     nsid: i32,
-    candidates: impl Iterator<Item = NetNs> + Send,
+    mut candidates: impl Iterator<Item = NetNs>,
 ) -> io::Result<Option<NetNs>> {
-    netns.netlink(async |netlink| {
-        for candidate in candidates {
-            let mut query = NsidMessage::default();
-            query.attributes.push(NsidAttribute::Fd(candidate.as_fd().as_raw_fd().cast_unsigned()));
-            let mut request = NetlinkMessage::from(RouteNetlinkMessage::GetNsId(query));
-            request.header.flags = NLM_F_REQUEST;
-            let answer = netlink.clone().request(request)?.next().await.map(|message| message.payload);
-            if let Some(NetlinkPayload::InnerMessage(RouteNetlinkMessage::NewNsId(answer))) = answer
-                && answer.attributes.contains(&NsidAttribute::Id(nsid))
-            {
-                return Ok(Some(candidate));
-            }
-        }
-        Ok(None)
-    })
+    let netlink = Netlink::open(netns)?;
+    Ok(candidates.find(|candidate| {
+        let mut query = NsidMessage::default();
+        query.attributes.push(NsidAttribute::Fd(candidate.as_fd().as_raw_fd().cast_unsigned()));
+        let answer = netlink.get(GetNsId(query));
+        matches!(answer, Ok(NewNsId(answer)) if answer.attributes.contains(&NsidAttribute::Id(nsid)))
+    }))
 }
 
 /// The link, addresses and routers by which the namespace reaches `peers`. `link` is 0 if it cannot.
 pub fn path_to(netns: &NetNs, peers: &[IpAddr]) -> io::Result<Allowed> {
-    netns.netlink(async |netlink| {
-        let mut path = Allowed::default();
-        for &peer in peers {
-            let Some((link, gateway)) = route(netlink, peer).await else { continue };
-            if path.link == 0 {
-                path.link = link;
-            }
-            path.gateways.extend(gateway.filter(|ip| link == path.link && !path.gateways.contains(ip)));
+    let (netlink, mut path) = (Netlink::open(netns)?, Allowed::default());
+    for (link, gateway) in peers.iter().filter_map(|&peer| route(&netlink, peer)) {
+        if path.link == 0 {
+            path.link = link;
         }
-        let addresses: Vec<AddressMessage> = netlink.address().get().execute().try_collect().await?;
-        let own = addresses.iter().filter(|address| {
-            address.header.index == path.link && address.header.scope == AddressScope::Universe
-        });
-        for address in own {
-            let value = |local: bool| {
-                address.attributes.iter().find_map(|attribute| match attribute {
-                    AddressAttribute::Local(ip) => Some(*ip),
-                    AddressAttribute::Address(ip) if !local => Some(*ip),
-                    _ => None,
-                })
-            };
-            // One address of each family.
-            let is_new = |ip: &IpAddr| path.sources.iter().all(|known| known.is_ipv4() != ip.is_ipv4());
-            let ip = value(true).or_else(|| value(false)).filter(is_new);
-            path.sources.extend(ip);
+        path.gateways.extend(gateway.filter(|ip| link == path.link && !path.gateways.contains(ip)));
+    }
+    for Address { header, ip } in netlink.list(GetAddress(AddressMessage::default()))? {
+        // One address of each family.
+        let is_new = |ip: &IpAddr| path.sources.iter().all(|known| known.is_ipv4() != ip.is_ipv4());
+        if header.index == path.link && header.scope == AddressScope::Universe {
+            path.sources.extend(ip.filter(is_new));
         }
-        Ok(path)
-    })
+    }
+    Ok(path)
 }
 
-async fn route(netlink: &Handle, to: IpAddr) -> Option<(u32, Option<IpAddr>)> {
+struct Address {
+    header: AddressHeader,
+    ip: Option<IpAddr>,
+}
+
+/// Its label is the sandbox's to choose too.
+impl NetlinkDeserializable for Address {
+    type Error = DecodeError;
+
+    fn deserialize(_: &NetlinkHeader, payload: &[u8]) -> Result<Self, DecodeError> {
+        let mut address = Self { header: AddressHeader::parse(payload)?, ip: None };
+        for attribute in NlasIterator::new(&payload[size_of::<libc::ifaddrmsg>()..]) {
+            match AddressAttribute::parse(&attribute?) {
+                Ok(AddressAttribute::Local(ip)) => address.ip = Some(ip),
+                // On a point-to-point link this is the other end's.
+                Ok(AddressAttribute::Address(ip)) => address.ip = address.ip.or(Some(ip)),
+                _ => {}
+            }
+        }
+        Ok(address)
+    }
+}
+
+fn route(netlink: &Netlink, to: IpAddr) -> Option<(u32, Option<IpAddr>)> {
     let bits = if to.is_ipv4() { 32 } else { 128 };
     let query = RouteMessageBuilder::<IpAddr>::new().destination_prefix(to, bits).ok()?.build();
-    let route = netlink.route().get(query).execute().try_next().await.ok()??;
+    let Ok(NewRoute(route)) = netlink.get(GetRoute(query)) else { return None };
     let (mut link, mut gateway) = (None, None);
     for attribute in route.attributes {
         match attribute {
@@ -162,19 +201,4 @@ async fn route(netlink: &Handle, to: IpAddr) -> Option<(u32, Option<IpAddr>)> {
         }
     }
     Some((link?, gateway))
-}
-
-/// How many packets the kernel itself has sent on a link to set up IPv6.
-pub fn housekeeping_sent(netns: &NetNs, link: &str) -> io::Result<u64> {
-    const COUNTERS: [&str; 3] =
-        ["Icmp6OutRouterSolicits", "Icmp6OutNeighborSolicits", "Icmp6OutMLDv2Reports"];
-    // The file is missing where IPv6 is off.
-    let read =
-        || std::fs::read_to_string(format!("/proc/thread-self/net/dev_snmp6/{link}")).unwrap_or_default();
-    let text = netns.visit(read)?;
-    let counters = text.lines().filter_map(|line| line.split_once(char::is_whitespace));
-    Ok(counters
-        .filter(|(name, _)| COUNTERS.contains(name))
-        .filter_map(|(_, n)| n.trim().parse::<u64>().ok())
-        .sum())
 }

@@ -18,7 +18,7 @@ pub fn by_cookie(cookie: u64, inode: u64, near: u32) -> Option<NetNs> {
 }
 
 /// Every network namespace that a process or a name holds, each once, likeliest first.
-pub fn namespaces(near: u32) -> impl Iterator<Item = NetNs> + Send {
+pub fn namespaces(near: u32) -> impl Iterator<Item = NetNs> {
     let family = move || {
         let parent = |&pid: &u32| Process::new(pid.cast_signed()).ok()?.stat().ok()?.ppid.try_into().ok();
         std::iter::successors(Some(near), parent).take_while(|&pid| pid != 0)
@@ -35,9 +35,8 @@ pub fn namespaces(near: u32) -> impl Iterator<Item = NetNs> + Send {
     };
     let later = |list: fn() -> Vec<u32>| std::iter::once_with(list).flatten();
     let mut seen = HashSet::new();
-    // Read here, because a netlink thread inside another namespace may drive the rest.
-    let own = NetNs::current().ok();
-    own.into_iter()
+    NetNs::current()
+        .into_iter()
         .chain(family().filter_map(of_process))
         .chain([near, std::process::id()].into_iter().flat_map(named))
         .chain(family().flat_map(held))

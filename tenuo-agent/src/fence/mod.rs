@@ -17,6 +17,7 @@ mod programs;
 mod record;
 mod remove;
 mod tc;
+mod unfenced;
 
 use std::fs::{self, File};
 use std::os::unix::fs::DirBuilderExt;

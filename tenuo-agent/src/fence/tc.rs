@@ -5,14 +5,15 @@ use std::path::Path;
 
 use aya::programs::tc::{NlOptions, TcAttachOptions, TcHandle, qdisc_add_clsact};
 use aya::programs::{Link, LinkOrder, SchedClassifier, TcAttachType, TestRun, TestRunOptions};
-use futures_util::TryStreamExt;
-use rtnetlink::packet_route::tc::{TcAttribute, TcFilterBpfOption, TcOption};
+use rtnetlink::packet_route::RouteNetlinkMessage::{GetTrafficFilter, NewTrafficFilter};
+use rtnetlink::packet_route::tc::{self, TcAttribute, TcFilterBpfOption, TcMessage, TcOption};
 use serde::{Deserialize, Serialize};
 use tenuo_ebpf::{TC_NEXT, test_run};
 
 use super::error::{Context, Result};
 use super::pins;
 use crate::sys::bpf::{self, Chain};
+use crate::sys::netlink::Netlink;
 use crate::sys::netns::NetNs;
 
 pub const PROGRAM: &str = "tenuo_link";
@@ -130,11 +131,11 @@ impl HostEnd<'_> {
     }
 
     fn filters(self) -> io::Result<Vec<Filter>> {
-        let index = self.index.cast_signed();
-        let messages: Vec<_> = self.netns.netlink(async |netlink| {
-            netlink.traffic_filter(index).get().ingress().execute().try_collect().await
-        })?;
-        let filters = messages.into_iter().map(|message| {
+        let mut query = TcMessage::with_index(self.index.cast_signed());
+        query.header.parent = tc::TcHandle { major: 0xffff, minor: tc::TcHandle::MIN_INGRESS };
+        let messages = Netlink::open(self.netns)?.list(GetTrafficFilter(query))?;
+        let filters = messages.into_iter().filter_map(|message| {
+            let NewTrafficFilter(message) = message else { return None };
             let (priority, handle) = ((message.header.info >> 16) as u16, message.header.handle.into());
             let mut filter = Filter { priority, handle, program: 0, is_ours: false };
             for attribute in message.attributes {
@@ -147,7 +148,7 @@ impl HostEnd<'_> {
                     }
                 }
             }
-            filter
+            Some(filter)
         });
         // The kernel lists each priority first by itself, with no handle.
         Ok(filters.filter(|filter| filter.handle != 0).collect())

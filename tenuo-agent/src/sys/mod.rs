@@ -5,6 +5,7 @@ pub mod cgroup;
 pub mod link_events;
 pub mod mount;
 pub mod mounts;
+pub mod netlink;
 pub mod netns;
 pub mod pidfd;
 pub mod privileges;

@@ -9,6 +9,8 @@ use std::path::Path;
 
 use nix::sched::{CloneFlags, setns, unshare};
 
+use super::netlink::Netlink;
+
 /// An open network namespace. It keeps the namespace alive.
 #[derive(Debug)]
 pub struct NetNs {
@@ -87,27 +89,9 @@ impl NetNs {
         Ok(work())
     }
 
-    /// Talks to the namespace's routing netlink.
-    pub fn netlink<T: Send>(
-        &self,
-        work: impl AsyncFnOnce(&rtnetlink::Handle) -> Result<T, rtnetlink::Error> + Send,
-    ) -> io::Result<T> {
-        self.run(|| {
-            tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
-                let (connection, handle, _) = rtnetlink::new_connection()?;
-                tokio::spawn(connection);
-                work(&handle).await.map_err(|error| match error {
-                    rtnetlink::Error::NetlinkError(message) => message.to_io(),
-                    other => io::Error::other(other),
-                })
-            })
-        })?
-    }
-
     pub fn bring_up_loopback(&self) -> io::Result<()> {
         const LOOPBACK: u32 = 1;
-        let up = rtnetlink::LinkUnspec::new_with_index(LOOPBACK).up().build();
-        self.netlink(async |netlink| netlink.link().set(up).execute().await)
+        Netlink::open(self)?.bring_up(LOOPBACK)
     }
 }
 

@@ -1,6 +1,9 @@
 //! The `loopback` and `pod` topologies, and links that the rule does not name.
 
+use std::ffi::OsStr;
+use std::fs;
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::ffi::OsStrExt;
 
 use tenuo_tests::{Lab, Run, Wire, Workload, ip};
 
@@ -75,4 +78,44 @@ fn a_link_without_a_host_end_is_reported_open() {
     let add = format!("fence add --sandbox-id box --topology loopback --pid {}", sandbox.pid());
     let ran = lab.agent(&add).run().expect_status(1);
     assert!(ran.stdout.contains("OPEN: link mv0 (macvlan) has no fenced host end"), "{ran}");
+}
+
+#[test]
+fn a_name_that_is_not_utf8_hides_no_link() {
+    let lab = Lab::new();
+    let sandbox = Workload::isolated();
+    ip("link add one type veth peer name two");
+    let mut add = lab.command("ip");
+    add.args(["link", "add", "link", "one", "name"]).arg(OsStr::from_bytes(b"mv\xff"));
+    add.args(["netns", &sandbox.pid().to_string(), "type", "macvlan"]).run().ok();
+    let add = format!("fence add --sandbox-id box --topology loopback --pid {}", sandbox.pid());
+    let ran = lab.agent(&add).run().expect_status(1);
+    assert!(ran.stdout.contains("(macvlan) has no fenced host end"), "{ran}");
+}
+
+#[test]
+fn the_kernel_announcing_an_address_is_not_the_sandbox_sending() {
+    let lab = Lab::new();
+    // Whether `arp_notify` is still on, whether the workload sends too, and the packets that count.
+    for (number, (announces, sends, expected)) in
+        [(true, false, 0), (false, false, 1), (true, true, 2)].into_iter().enumerate()
+    {
+        let mut sandbox = Workload::isolated();
+        let set = |path: &str, on: bool| {
+            let write = || fs::write(format!("/proc/sys/net/{path}"), u8::from(on).to_string());
+            sandbox.netns.visit(write).unwrap().unwrap();
+        };
+        set("ipv6/conf/default/disable_ipv6", true);
+        set("ipv4/conf/default/arp_notify", true);
+        let (host, pid) = (format!("host{number}"), sandbox.pid());
+        ip(&format!("link add {host} index {} type veth peer name eth0 netns {pid}", 50 + number));
+        ip(&format!("link set {host} up"));
+        sandbox.ip("addr add 10.200.0.2/24 dev eth0; link set eth0 up");
+        set("ipv4/conf/eth0/arp_notify", announces);
+        if sends {
+            sandbox.probe.does(&stray_frame("eth0"));
+        }
+        sandbox.fence(&lab, &host, "");
+        assert_eq!(listed(&lab).last().unwrap()["unfenced"]["packets"], expected, "{announces} {sends}");
+    }
 }

@@ -63,7 +63,7 @@ impl Place {
 
     /// The namespaces that the container names or runs in. They are only candidates: the kernel says
     /// which of them the veth leads to.
-    fn namespaces_inside(&self) -> io::Result<impl Iterator<Item = NetNs> + Send + use<>> {
+    fn namespaces_inside(&self) -> io::Result<impl Iterator<Item = NetNs> + use<>> {
         let dir = cgroup::mount_point()?.join(&self.cgroup);
         let pids = std::iter::once_with(move || locate::in_cgroup(&dir)).flatten();
         Ok(locate::named_by(self.pid).into_iter().chain(pids.filter_map(|pid| NetNs::of_process(pid).ok())))

@@ -8,10 +8,12 @@ use std::os::fd::{AsFd, AsRawFd};
 use nix::sys::socket::{
     AddressFamily, Backlog, SockFlag, SockType, SockaddrIn, bind, setsockopt, socket, sockopt,
 };
+use rtnetlink::packet_route::RouteNetlinkMessage::{NewLink, NewRoute};
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
 use rtnetlink::{LinkUnspec, LinkVeth, RouteMessageBuilder};
 
 use crate::sandbox::{PROXY, WORKLOAD};
+use crate::sys::netlink::Netlink;
 use crate::sys::netns::NetNs;
 
 const LOOPBACK: u32 = 1;
@@ -21,8 +23,8 @@ const WORKLOAD_END: u32 = 3;
 
 /// The proxy's listener. It is bound before its address exists, so that the proxy can start early.
 pub(super) fn listen(supervisor: &NetNs) -> io::Result<TcpListener> {
-    let socket =
-        supervisor.run(|| socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None))??;
+    let socket = supervisor
+        .visit(|| socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None))??;
     setsockopt(&socket, sockopt::IpFreebind, &true)?;
     bind(socket.as_raw_fd(), &SockaddrIn::from(PROXY))?;
     nix::sys::socket::listen(&socket, Backlog::MAXCONN)?;
@@ -30,26 +32,18 @@ pub(super) fn listen(supervisor: &NetNs) -> io::Result<TcpListener> {
 }
 
 pub(super) fn connect(supervisor: &NetNs, workload: &NetNs) -> io::Result<()> {
-    supervisor.run(quiet_ipv6)??;
-    workload.run(quiet_ipv6)??;
+    supervisor.visit(quiet_ipv6)??;
+    workload.visit(quiet_ipv6)??;
     let peer =
         LinkUnspec::new_with_name("eth0").index(WORKLOAD_END).setns_by_fd(workload.as_fd().as_raw_fd());
     let veth = LinkVeth::new("veth-h", "eth0").set_info_data(InfoData::Veth(InfoVeth::Peer(peer.build())));
-    supervisor.netlink(async |netlink| {
-        netlink.link().add(veth.index(SUPERVISOR_END).up().build()).execute().await?;
-        netlink.address().add(SUPERVISOR_END, (*PROXY.ip()).into(), 24).execute().await
-    })?;
-    workload.netlink(async |netlink| {
-        for link in [LOOPBACK, WORKLOAD_END] {
-            netlink.link().set(LinkUnspec::new_with_index(link).up().build()).execute().await?;
-        }
-        netlink.address().add(WORKLOAD_END, WORKLOAD.into(), 24).execute().await?;
-        netlink
-            .route()
-            .add(RouteMessageBuilder::<Ipv4Addr>::new().gateway(*PROXY.ip()).build())
-            .execute()
-            .await
-    })
+    let (outside, inside) = (Netlink::open(supervisor)?, Netlink::open(workload)?);
+    outside.change(NewLink(veth.index(SUPERVISOR_END).up().build()))?;
+    outside.add_address(SUPERVISOR_END, *PROXY.ip(), 24)?;
+    inside.bring_up(LOOPBACK)?;
+    inside.bring_up(WORKLOAD_END)?;
+    inside.add_address(WORKLOAD_END, WORKLOAD, 24)?;
+    inside.change(NewRoute(RouteMessageBuilder::<Ipv4Addr>::new().gateway(*PROXY.ip()).build()))
 }
 
 /// Keeps the kernel's own IPv6 chatter off new links, where the fence would record it as attempts.
