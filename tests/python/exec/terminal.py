@@ -41,8 +41,9 @@ for command in [f"{EXEC} {reader}", f"{EXEC} {reader} | cat"]:
     send("echo status $?\n", "status 130")
 
 send(f"{EXEC} env PS1='in'side sh -i\n", "inside")
+# The process that says "nap" also waits: a shell loses an interrupt that comes while it forks.
 send(
-    "test -t 0 && tty && stty -a >/dev/null && sh -c 'echo na\"\"p; sleep 1000'\n",
+    "test -t 0 && tty && stty -a >/dev/null && sh -c 'echo na\"\"p; read line'\n",
     "/dev/",
     "nap",
 )
