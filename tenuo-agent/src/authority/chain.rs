@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use ed25519_dalek::VerifyingKey;
 use quick_cache::sync::Cache;
 use tenuo::planes::DEFAULT_CLOCK_TOLERANCE_SECS;
 use tenuo::wire::{self, WarrantStack};
@@ -19,6 +20,8 @@ const CACHE_BYTES: u64 = 128 << 20;
 pub struct Chain {
     pub root: PublicKey,
     pub leaf: Warrant,
+    /// The leaf's holder, whom Tenuo has already refused if its key is weak.
+    pub holder: VerifyingKey,
     /// The whole chain, if its leaf has gates, since approvals are checked against all of it.
     pub gated: Vec<Warrant>,
     pub leaf_id: String,
@@ -96,6 +99,7 @@ impl Chain {
         Some(Self {
             root: root.issuer().clone(),
             leaf: leaf.clone(),
+            holder: VerifyingKey::from_bytes(&leaf.authorized_holder().to_bytes()).ok()?,
             leaf_id: leaf.id().to_string(),
             gated: if matches!(gates, Ok(Some(_))) { stack.0.clone() } else { Vec::new() },
             gates,

@@ -152,6 +152,21 @@ fn chain(links: &[Link], approvals_needed: u32) -> Vec<Warrant> {
 }
 
 impl Attempt {
+    fn good() -> Self {
+        Self {
+            at: START + 200,
+            proof_skew: 0,
+            wrong_key: false,
+            tool: TOOLS[0],
+            service: "payments",
+            replicas: 1,
+            approvals: Vec::new(),
+            revoked: None,
+            trusted: true,
+            max_lifetime: 600,
+        }
+    }
+
     fn arguments(&self, more: i64) -> String {
         json!({"service": self.service, "replicas": self.replicas + more}).to_string()
     }
@@ -278,21 +293,36 @@ fn the_cached_path_agrees_with_tenuos_guard() {
 fn fresh_chains_cannot_grow_the_cache_past_its_bound() {
     let bound = 256 << 10;
     let verifier = Verifier::new(ChainCache::with_bound(bound));
-    let attempt = Attempt {
-        at: START + 200,
-        proof_skew: 0,
-        wrong_key: false,
-        tool: TOOLS[0],
-        service: "payments",
-        replicas: 1,
-        approvals: Vec::new(),
-        revoked: None,
-        trusted: true,
-        max_lifetime: 600,
-    };
+    let attempt = Attempt::good();
     for issued_later in 0..60 {
         let chain = chain(&[Link { issued_later, expires_sooner: 0, replicas_fewer: 0, forged: false }], 1);
         assert_eq!(attempt.ours(&verifier, &attempt.sign(&chain)), "allow");
         assert!((1..=bound).contains(&verifier.chains.bytes()));
     }
+}
+
+#[test]
+fn a_proof_that_only_a_lax_verifier_takes_is_refused() {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use curve25519_dalek::{EdwardsPoint, Scalar, traits::Identity};
+    use ed25519_dalek::Verifier as _;
+
+    let (attempt, chain, verifier) = (Attempt::good(), chain(&[], 1), Verifier::new(ChainCache::new()));
+    let mut meta = attempt.sign(&chain);
+    assert_eq!(attempt.ours(&verifier, &meta), "allow");
+
+    // The holder signs with a nonce of zero, whose point has small order.
+    let arguments = meta_envelope::args_from_json(&attempt.arguments(0)).unwrap();
+    let preimage = chain[0].pop_preimage(attempt.tool, &arguments, attempt.at, 30).unwrap();
+    let message = [tenuo::SIGNATURE_CONTEXT, &preimage].concat();
+    let holder = ed25519_dalek::SigningKey::from_bytes(&key(1).secret_key_bytes());
+    let (point, public) = (EdwardsPoint::identity().compress().0, holder.verifying_key());
+    let challenge = sha2::Sha512::digest([&point[..], public.as_bytes(), &message].concat());
+    let scalar = Scalar::from_bytes_mod_order_wide(&challenge.into()) * holder.to_scalar();
+    let lax = ed25519_dalek::Signature::from_components(point, scalar.to_bytes());
+    public.verify(&message, &lax).unwrap();
+
+    meta.signature = BASE64_STANDARD.encode(lax.to_bytes());
+    assert_eq!(attempt.ours(&verifier, &meta), "signature-invalid");
+    assert_eq!(attempt.guards(&meta), "signature-invalid");
 }

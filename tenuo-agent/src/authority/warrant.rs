@@ -1,14 +1,15 @@
 //! Holds one tool call against its warrant, with the same answers as Tenuo's `Guard`.
 //!
 //! Every check is the `tenuo` crate's. They are called one by one, in its order, to skip those that
-//! the chain has already passed.
+//! the chain has already passed. The proof's signature gets the same strict check from a newer,
+//! faster ed25519-dalek than the crate's.
 
 use quick_cache::sync::Cache;
 use tenuo::approval::{ApprovalPayload, SignedApproval, compute_request_hash};
 use tenuo::constraints::{Constraint, ConstraintSet, RegexConstraint};
 use tenuo::meta_envelope::{self, MAX_APPROVALS};
 use tenuo::warrant::{POP_MAX_WINDOWS, POP_TIMESTAMP_WINDOW_SECS as WINDOW_SECS, WarrantType};
-use tenuo::{ErrorCode, MAX_WARRANT_TTL_SECS, Signature, Warrant};
+use tenuo::{ErrorCode, MAX_WARRANT_TTL_SECS, SIGNATURE_CONTEXT, Signature};
 
 use super::chain::{Chain, ChainCache, Trust};
 use super::decision::Evidence;
@@ -54,8 +55,8 @@ impl Verifier {
         }
         let tools = &leaf.payload.tools;
         let constraints = tools.get(tool).or_else(|| tools.get("*")).ok_or(ErrorCode::ToolNotAuthorized)?;
-        let window =
-            signed_window(leaf, tool, arguments, &signature, trust.now).ok_or(ErrorCode::SignatureInvalid)?;
+        let window = signed_window(&chain, tool, arguments, &signature, trust.now)
+            .ok_or(ErrorCode::SignatureInvalid)?;
         let request_hash =
             compute_request_hash(&chain.leaf_id, tool, arguments, Some(leaf.authorized_holder()));
         evidence.proof = Some((signature.clone(), request_hash));
@@ -100,16 +101,19 @@ fn decode_approvals(tokens: &[String]) -> Result<Vec<SignedApproval>, Denial> {
 
 /// The start of the window that the proof is signed for: the present one, or one of its neighbours.
 fn signed_window(
-    leaf: &Warrant,
+    chain: &Chain,
     tool: &str,
     arguments: &Arguments,
     proof: &Signature,
     now: i64,
 ) -> Option<i64> {
     let offsets = (0..i64::from(POP_MAX_WINDOWS)).map(|n| if n % 2 == 1 { -(n + 1) / 2 } else { n / 2 });
-    offsets
-        .map(|offset| (now / WINDOW_SECS + offset) * WINDOW_SECS)
-        .find(|window| leaf.verify_pop_as_of(tool, arguments, Some(proof), WINDOW_SECS, 1, *window).is_ok())
+    let proof = ed25519_dalek::Signature::from_bytes(&proof.to_bytes());
+    offsets.map(|offset| (now / WINDOW_SECS + offset) * WINDOW_SECS).find(|&window| {
+        let preimage = chain.leaf.pop_preimage(tool, arguments, window, WINDOW_SECS);
+        preimage
+            .is_ok_and(|it| chain.holder.verify_strict(&[SIGNATURE_CONTEXT, &it].concat(), &proof).is_ok())
+    })
 }
 
 /// Where a warrant lets unlisted arguments through, `ENV` must not stand in for the `env` that was checked.
