@@ -22,7 +22,7 @@ const GATHER: Duration = Duration::from_millis(20);
 /// Dropping it waits until all are handed on.
 pub struct Decisions {
     budget: Arc<Mutex<Budget>>,
-    running: Option<(SyncSender<Event>, JoinHandle<()>)>,
+    running: Option<(SyncSender<Box<Event>>, JoinHandle<()>)>,
 }
 
 impl Decisions {
@@ -46,7 +46,7 @@ impl Decisions {
         drop(budget);
         if let Some((queue, _)) = &self.running {
             // It fails only if the thread has panicked, which has been reported.
-            let _ = queue.send(decided(decision));
+            let _ = queue.send(decided(decision).into());
         }
     }
 }
@@ -60,7 +60,7 @@ impl Drop for Decisions {
     }
 }
 
-fn hand_on(events: &Receiver<Event>, budget: &Mutex<Budget>, mut sink: impl FnMut(Event)) {
+fn hand_on(events: &Receiver<Box<Event>>, budget: &Mutex<Budget>, mut sink: impl FnMut(Event)) {
     let (mut flushed, mut is_last) = (Instant::now(), false);
     while !is_last {
         // An idle budget takes the next decision, whose event then wakes us.
@@ -74,7 +74,7 @@ fn hand_on(events: &Receiver<Event>, budget: &Mutex<Budget>, mut sink: impl FnMu
         if first.is_ok() {
             std::thread::sleep(GATHER);
         }
-        first.into_iter().chain(events.try_iter().take(QUEUE)).for_each(&mut sink);
+        first.into_iter().chain(events.try_iter().take(QUEUE)).for_each(|event| sink(*event));
         if is_last || flushed.elapsed() >= MERGE_WINDOW {
             flushed = Instant::now();
             let held = budget.lock().flush(flushed);

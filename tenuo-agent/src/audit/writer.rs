@@ -1,6 +1,6 @@
 //! Appends events from a thread of its own, so that no request waits for the disk.
 
-use std::io::{self, BufRead, Read};
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
@@ -12,14 +12,14 @@ use super::event::Event;
 use super::log::Log;
 use crate::text::error_chain;
 
+/// A queue sets all its places aside at once, so events wait in boxes.
 pub(super) const QUEUE: usize = 4096;
-const MAX_LINE: u64 = 64 * 1024;
 /// How long an event that is past its sandbox's budget waits for others like it.
 pub(super) const MERGE_WINDOW: Duration = Duration::from_secs(1);
 
 /// Dropping it waits until everything that was sent is written.
 pub struct Writer {
-    queue: Option<SyncSender<Event>>,
+    queue: Option<SyncSender<Box<Event>>>,
     thread: Option<JoinHandle<()>>,
     lost: Arc<AtomicU64>,
 }
@@ -44,18 +44,8 @@ impl Writer {
     pub fn send(&self, event: Event) {
         if let Some(queue) = &self.queue {
             // It fails only if the thread has panicked, which has been reported.
-            let _ = queue.send(event);
+            let _ = queue.send(event.into());
         }
-    }
-
-    /// Writes the events that a confined process sends as JSON lines, until it closes its end.
-    pub fn relay(&self, mut lines: impl BufRead) -> io::Result<()> {
-        let mut line = Vec::new();
-        while lines.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
-            self.send(serde_json::from_slice(&line)?);
-            line.clear();
-        }
-        Ok(())
     }
 }
 
@@ -66,7 +56,7 @@ impl Drop for Writer {
     }
 }
 
-fn write(log: &Log, events: &Receiver<Event>, all_lost: &AtomicU64) {
+fn write(log: &Log, events: &Receiver<Box<Event>>, all_lost: &AtomicU64) {
     let (mut budget, mut flushed, mut lost) = (Budget::default(), Instant::now(), 0u64);
     let mut is_last = false;
     while !is_last {
@@ -76,7 +66,7 @@ fn write(log: &Log, events: &Receiver<Event>, all_lost: &AtomicU64) {
         is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
         let now = Instant::now();
         let arrived = first.into_iter().chain(events.try_iter().take(QUEUE));
-        let mut batch: Vec<_> = arrived.filter_map(|event| budget.admit(event, now)).collect();
+        let mut batch: Vec<_> = arrived.filter_map(|event| budget.admit(*event, now)).collect();
         if is_last || now - flushed >= MERGE_WINDOW {
             batch.extend(budget.flush(now));
             flushed = now;
