@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 
 use super::policy::same_host;
 use super::{Denial, Reason};
+use crate::receipts::Label;
 use crate::sandbox_id::SandboxId;
 
 /// How long a host's word lasts unless it is renewed.
@@ -54,9 +55,6 @@ pub enum Passage {
 }
 
 impl Passage {
-    pub const AUDIT: &str = "audit";
-    pub const EXEMPT: &str = "exempt";
-
     pub fn denial(self) -> Option<Denial> {
         let detail = match self {
             Self::Refused(_) => {
@@ -72,8 +70,8 @@ impl Passage {
     pub fn label(self) -> Option<String> {
         match self {
             Self::Ungated | Self::Unproven => None,
-            Self::Audit => Some(Self::AUDIT.into()),
-            Self::Exempt => Some(Self::EXEMPT.into()),
+            Self::Audit => Some(Label::AUDIT.into()),
+            Self::Exempt => Some(Label::EXEMPT.into()),
             Self::Proven(hash) | Self::Refused(hash) => Some(const_hex::encode(hash)),
         }
     }

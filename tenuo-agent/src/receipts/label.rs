@@ -23,8 +23,10 @@ impl Label {
     pub const DESTINATION: &str = "destination";
     /// OpenShell's id of the request.
     pub const REQUEST: &str = "request";
-    /// The hash of the claims that were in force, or `exempt`, or `audit`.
+    /// The hash of the claims that were in force, or one of the two words below.
     pub const PROOF: &str = "proof";
+    pub const EXEMPT: &str = "exempt";
+    pub const AUDIT: &str = "audit";
     pub const REASON: &str = "reason";
     /// The entry's number in its log, from 1.
     pub const SEQUENCE: &str = "seq";

@@ -7,7 +7,6 @@ use std::io::{BufRead, BufReader, Read};
 use std::ops::ControlFlow;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -20,7 +19,7 @@ use super::entry::{BadEntry, Entry, Hash, MAX_LINE_BYTES, Payload, is_torn};
 use super::{COUNTS, Label, ReceiptError, files};
 use crate::{keys, statefile};
 
-const BATCH_BYTES: usize = 2 << 20;
+const BATCH_BYTES: usize = 512 << 10;
 
 /// What to verify.
 #[derive(Clone, Default)]
@@ -162,8 +161,9 @@ impl Walk {
         visit: &mut impl FnMut(T) -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>, ReceiptError> {
         let mut lines = Lines { reader: BufReader::with_capacity(1 << 16, file), number: 0, ended: false };
+        let mut next = lines.batch();
         loop {
-            let batch = lines.batch().map_err(files::read_error(path))?;
+            let batch = next.map_err(files::read_error(path))?;
             if batch.is_empty() {
                 return Ok(ControlFlow::Continue(()));
             }
@@ -171,7 +171,9 @@ impl Walk {
                 let entry = Entry::read(&line.text)?;
                 Ok((prepare(Place { file: path, line: line.number }, &entry), entry))
             };
-            for (line, read) in batch.iter().zip(batch.par_iter().map(read).collect::<Vec<_>>()) {
+            let entries: Vec<_>;
+            (next, entries) = rayon::join(|| lines.batch(), || batch.par_iter().map(read).collect());
+            for (line, read) in batch.iter().zip(entries) {
                 let problem = match read {
                     Err(BadEntry::Form) if line.unfinished && may_be_torn && is_torn(&line.text) => {
                         self.report.torn_tail = true;
@@ -197,7 +199,7 @@ impl Walk {
         let label = entry.label();
         let (Some(proof), Some(voucher)) = (label.get(Label::PROOF), &self.voucher) else { return Ok(()) };
         let is_allowed = matches!(&entry.payload, Payload::Decision(it) if it.outcome == Outcome::Allow);
-        if matches!(&*proof, "exempt" | "audit") {
+        if matches!(&*proof, Label::EXEMPT | Label::AUDIT) {
             self.report.unproven += u64::from(is_allowed);
             return Ok(());
         }

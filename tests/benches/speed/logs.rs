@@ -14,24 +14,32 @@ use tenuo_tests::Lab;
 
 use crate::Options;
 use crate::calls::{self, Issuer, Kind};
+use crate::samples::{Samples, turns};
 use crate::table::{Row, Target, Unit};
 
 pub fn long_logs(lab: &Lab, options: &Options) {
     let counts = [options.scaled(1_000_000), options.scaled(100_000)];
     counts.iter().for_each(|&count| write(lab, count));
+    nix::unistd::sync();
     let against = format!("{} entries", counts[1]);
     for (name, arguments) in
         [("receipts verify", ""), ("events", "--format json"), ("report", "--out report.html")]
     {
-        let [long, short] = counts.map(|count| read(lab, count, &format!("{name} {arguments}")));
+        let mut sides: [Readings; 2] = Default::default();
+        for side in turns(3, 2) {
+            sides[side].take(lab, counts[side], &format!("{name} {arguments}"));
+        }
+        let [long, short] = &sides;
         let path = format!("`{name}` on {} entries, per entry", counts[0]);
-        let [ours, tenth] = [long.per_entry, short.per_entry].map(Into::into);
-        Row::new(&path, Unit::Seconds, &ours).against(&against, &tenth).print(Target::Flat);
-        let [ours, tenth] = [long.peak_bytes, short.peak_bytes].map(Into::into);
-        Row::new("The same, peak memory", Unit::Bytes, &ours).against(&against, &tenth).print(Target::Flat);
+        Row::new(&path, Unit::Seconds, &long.per_entry)
+            .against(&against, &short.per_entry)
+            .print(Target::Flat);
+        Row::new("The same, peak memory", Unit::Bytes, &long.peak_bytes)
+            .against(&against, &short.peak_bytes)
+            .print(Target::Flat);
         if name == "receipts verify" {
-            let share = long.cores / std::thread::available_parallelism().unwrap().get() as f64;
-            Row::new("The same, share of all cores", Unit::Share, &share.into()).print(Target::Over(0.8));
+            Row::new("The same, share of all cores", Unit::Share, &long.share_of_cores)
+                .print(Target::Over(0.8));
         }
     }
 }
@@ -61,32 +69,37 @@ fn write(lab: &Lab, count: usize) {
     receipts.checkpoint(unix_now()).unwrap();
 }
 
-struct Reading {
-    per_entry: f64,
-    peak_bytes: f64,
-    cores: f64,
+#[derive(Default)]
+struct Readings {
+    per_entry: Samples,
+    peak_bytes: Samples,
+    share_of_cores: Samples,
 }
 
-fn read(lab: &Lab, count: usize, arguments: &str) -> Reading {
-    let cpu = || {
-        let usage = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap();
-        (usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6
-    };
-    let mut command = lab.agent(arguments);
-    command.env("TENUO_STATE_DIR", lab.path(&count.to_string())).stdout(Stdio::null()).stderr(Stdio::null());
-    let (before, start, mut peak_kib) = (cpu(), Instant::now(), 0);
-    let mut child = command.spawn().unwrap();
-    let process = procfs::process::Process::new(child.id().cast_signed()).unwrap();
-    // The peak that `wait` reports would include ours, from before the exec.
-    while child.try_wait().unwrap().is_none() {
-        peak_kib = process.status().ok().and_then(|status| status.vmhwm).unwrap_or(peak_kib);
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    let took = start.elapsed().as_secs_f64();
-    assert!(child.wait().unwrap().success(), "{command:?} failed");
-    Reading {
-        per_entry: took / count as f64,
-        peak_bytes: (peak_kib << 10) as f64,
-        cores: (cpu() - before) / took,
+impl Readings {
+    fn take(&mut self, lab: &Lab, count: usize, arguments: &str) {
+        let cpu = || {
+            let usage = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap();
+            (usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6
+        };
+        let mut command = lab.agent(arguments);
+        command
+            .env("TENUO_STATE_DIR", lab.path(&count.to_string()))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let (before, start, mut peak_kib) = (cpu(), Instant::now(), 0);
+        let mut child = command.spawn().unwrap();
+        let process = procfs::process::Process::new(child.id().cast_signed()).unwrap();
+        // The peak that `wait` reports would include ours, from before the exec.
+        while child.try_wait().unwrap().is_none() {
+            peak_kib = process.status().ok().and_then(|status| status.vmhwm).unwrap_or(peak_kib);
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let took = start.elapsed().as_secs_f64();
+        assert!(child.wait().unwrap().success(), "{command:?} failed");
+        self.per_entry.push(vec![took / count as f64]);
+        self.peak_bytes.push(vec![(peak_kib << 10) as f64]);
+        let cores = std::thread::available_parallelism().unwrap().get() as f64;
+        self.share_of_cores.push(vec![(cpu() - before) / took / cores]);
     }
 }
