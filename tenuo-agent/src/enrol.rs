@@ -18,7 +18,6 @@ pub enum Error {
 
 /// Enters `key` under `node`, and drops the keys of nodes that have left the cluster.
 pub async fn enrol(config_map: &str, node: &str, key: &str) -> Result<(), Error> {
-    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let mut config = kube::Config::incluster()?;
     config.read_timeout = Some(Duration::from_secs(30));
     let client = Client::try_from(config)?;

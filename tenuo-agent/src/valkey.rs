@@ -67,8 +67,6 @@ pub enum Connection {
 
 impl Connection {
     pub async fn open(settings: &ValkeySettings) -> RedisResult<Self> {
-        // An error only says that a provider is installed already.
-        let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         let certificates =
             settings.ca_pem.clone().map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) });
         let mut urls = settings.urls.iter().map(Url::as_str);

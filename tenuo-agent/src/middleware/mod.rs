@@ -113,8 +113,6 @@ impl Server {
             .http2_keepalive_interval(Some(Duration::from_secs(60)));
         let mut callers = None;
         if let Security::Tls(credentials) = &config.security {
-            // An error only says that a provider is installed already.
-            let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
             let identity = Identity::from_pem(&credentials.certificate_pem, &credentials.key_pem);
             let tls = ServerTlsConfig::new().identity(identity).timeout(Duration::from_secs(10));
             transport = transport.tls_config(tls).map_err(ServeError::Tls)?;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use tenuo::PublicKey;
 
-use super::{ClaimsHash, Proof, Verdict};
+use super::{ClaimsHash, Proof, Strictness};
 use crate::statefile::folder_of;
 use crate::text::error_chain;
 use crate::userfile::{self, FileError};
@@ -35,9 +35,7 @@ impl Store {
         if proof.seal.claims_hash != hash {
             return Err(format!("the file of its proof {hash} holds another proof"));
         }
-        let admits =
-            proof.claims.kernel.verdict == Verdict::Closed && proof.claims.policy.verdict != Verdict::Open;
-        Ok((proof.claims.sandbox.to_string(), admits))
+        Ok((proof.claims.sandbox.to_string(), Strictness::Default.admits(&proof.claims)))
     }
 
     fn path(&self, hash: ClaimsHash) -> PathBuf {

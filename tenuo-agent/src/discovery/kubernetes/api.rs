@@ -41,7 +41,6 @@ pub async fn connection(config: &Config) -> Result<kube::Config, Error> {
 
 /// Named namespaces are watched one by one, which needs no right outside them.
 pub fn watch(connection: kube::Config, config: &Config) -> Result<SelectAll<Events>, Error> {
-    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let client = Client::try_from(connection)?;
     let names: Option<BTreeSet<_>> = config.namespaces.iter().map(|name| name.exact()).collect();
     let scopes = names.map_or(vec![None], |names| names.into_iter().map(Some).collect());

@@ -14,6 +14,7 @@ use super::error::{Result, SandboxError, Step};
 use super::inside;
 use crate::confine::{Access, Grant};
 use crate::openshell::policy::{Compatibility, Filesystem, Policy};
+use crate::sys::mounts::bound_sockets;
 
 /// OpenShell's limit.
 const MAX_PATHS: usize = 256;
@@ -85,10 +86,8 @@ impl Layout {
 
     /// Covers the host's sockets that are in sight now. From ABI 9, Landlock also refuses later ones.
     pub fn hide_host_sockets(&mut self) -> Result<()> {
-        let table = fs::read("/proc/thread-self/net/unix").step("list the host's Unix sockets")?;
-        let table = String::from_utf8_lossy(&table);
-        let named: std::collections::BTreeSet<_> =
-            table.lines().filter_map(|row| row.get(row.find(" /")? + 1..)).collect();
+        let named =
+            std::collections::BTreeSet::from_iter(bound_sockets().step("list the host's Unix sockets")?);
         for path in named.into_iter().filter_map(|path| fs::canonicalize(path).ok()) {
             if self.shows(&path).is_some() && is_socket(&path) {
                 self.mounts.insert(path, Mount::Hidden);
