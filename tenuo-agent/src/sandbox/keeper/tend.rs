@@ -3,9 +3,10 @@
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
-use nix::poll::{PollFd, PollFlags, poll};
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 
@@ -18,11 +19,11 @@ use crate::middleware::TokenIssuer;
 use crate::sandbox::error::{Result, SandboxError, Step};
 use crate::sandbox::link::{Link, Question};
 use crate::sandbox::{Spec, proxy};
-use crate::text::{Printable, error_chain};
+use crate::text::{Printable, Trouble};
 use crate::userfile;
 
 /// How often the kernel's counts of bypass attempts are moved to the log.
-const COLLECT_EVERY_MS: u16 = 2000;
+const COLLECT_EVERY: Duration = Duration::from_secs(2);
 
 /// Returns once the caller has gone and the sandbox is down.
 pub(super) fn tend(built: Built, tokens: Option<&TokenIssuer>, lifeline: &Link) {
@@ -60,11 +61,17 @@ fn watch(lifeline: &Link, reloader: &mut Reloader, fence: &Fenced) -> Result<()>
             std::process::id()
         );
     });
-    let mut collecting = true;
+    let (mut trouble, mut collected) = (Trouble::new("recording bypass attempts"), Instant::now());
     loop {
+        // By the clock, since a workload that saves files beside the policy never lets the wait run out.
+        if collected.elapsed() >= COLLECT_EVERY {
+            trouble
+                .report(audit::collect(&fence.fences, &fence.log).as_ref().map(drop).map_err(|it| it as _));
+            collected = Instant::now();
+        }
         let sources = [caller.as_fd(), hangups.as_fd()].into_iter().chain(saves.iter().map(AsFd::as_fd));
         let mut sources: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        match poll(&mut sources, COLLECT_EVERY_MS) {
+        match ppoll(&mut sources, Some(COLLECT_EVERY.saturating_sub(collected.elapsed()).into()), None) {
             Err(nix::Error::EINTR) => continue,
             result => result.step("wait")?,
         };
@@ -72,14 +79,7 @@ fn watch(lifeline: &Link, reloader: &mut Reloader, fence: &Fenced) -> Result<()>
             Some(0) => return Ok(()),
             Some(1) => hangups.read_signal().map(|_| reloader.reload(true)).step("read a signal")?,
             Some(_) if saves.as_ref().is_ok_and(|saves| saves.include(policy_file)) => reloader.reload(false),
-            Some(_) => {}
-            None => {
-                let collected = audit::collect(&fence.fences, &fence.log);
-                if let (Err(error), true) = (&collected, collecting) {
-                    tracing::warn!("cannot record bypass attempts: {}", error_chain(error));
-                }
-                collecting = collected.is_ok();
-            }
+            _ => {}
         }
     }
 }
