@@ -160,7 +160,7 @@ impl Fences {
         // A link stays fenced for as long as its host end exists, wherever the sandbox moves its own end.
         let is_ours = |end: HostEnd| match end.key(&program).and_then(|key| self.maps.links.get(&key)) {
             Ok(rule) => rule.is_some_and(|rule| rule.sandbox == fence.record.netns),
-            Err(_) => end.name().map_or_else(|error| error.raw_os_error() != Some(libc::ENODEV), |_| true),
+            Err(_) => !end.is_gone(),
         };
         let stays = |old: &FencedLink| {
             found.iter().any(|it| it.host_end() == old.host_end()) || fence.host_end(old).is_none_or(is_ours)

@@ -123,10 +123,10 @@ impl Fences {
         }
         for link in &record.links {
             // A link that is gone leads nowhere. One that moved is found by `read`.
-            let Some((end, (kind, chain))) =
-                fence.host_end(link).and_then(|end| Some((end, end.chain().ok()?)))
-            else {
-                continue;
+            let Some(end) = fence.host_end(link) else { continue };
+            let (kind, chain) = match end.chain() {
+                Err(_) if end.is_gone() => continue,
+                chain => chain.context(|| format!("read the tc programs of {}", link.host_name))?,
             };
             let name = link.host_name.clone();
             match chain.iter().position(|&id| programs.is_ours(tc::PROGRAM, id)) {

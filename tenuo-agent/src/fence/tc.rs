@@ -126,6 +126,11 @@ impl HostEnd<'_> {
         if name.is_empty() { Err(nix::Error::ENODEV.into()) } else { Ok(name.to_string_lossy().into()) }
     }
 
+    /// Whether it is known not to exist. A failure to ask says nothing.
+    pub fn is_gone(self) -> bool {
+        self.name().is_err_and(|error| error.raw_os_error() == Some(libc::ENODEV))
+    }
+
     fn our_filters(self) -> io::Result<Vec<Filter>> {
         Ok(self.filters()?.into_iter().filter(|filter| filter.is_ours).collect())
     }
