@@ -94,7 +94,7 @@ pub fn run(config: Config, places: &Places) -> Result<Ending, Error> {
 
     forward_signals(config.path.clone(), inbox.clone())?;
     let (changes, mut discovered) = tokio::sync::mpsc::unbounded_channel();
-    discovery::start(&config.discovery, &changes);
+    discovery::start(&config.discovery, &fences.list()?, &changes);
     let to_keeper = inbox.clone();
     tokio::spawn(async move {
         while let Some(change) = discovered.recv().await {

@@ -99,7 +99,7 @@ pub fn decided(decision: &Decision) -> Event {
     let activity = Activity::Http { method: &decision.http_method, scheme: "mcp", path: &decision.path };
     let mut event = Event::new(decision.sandbox.as_ref(), activity, outcome(decision), "warrant")
         .to(&decision.host, decision.port.try_into().ok())
-        .under(crate::middleware::NAME);
+        .under(crate::openshell::MIDDLEWARE_NAME);
     if let Some(denial) = decision.denial() {
         event = event.because(denial.reason.as_str()).with_message(&denial.detail);
     }

@@ -117,7 +117,7 @@ impl Args {
             _ => Err("the endpoint must start with https://; for `serve --insecure-dev`, add --insecure-dev"),
         };
         let name = &self.audit.middleware_name;
-        let audience = self.audience.clone().unwrap_or(format!("urn:openshell:extension:middleware:{name}"));
+        let audience = self.audience.clone().unwrap_or(crate::openshell::audience(name));
         Ok(gateway_block(name, endpoint.as_str().trim_end_matches('/'), &transport.or_usage()?, &audience))
     }
 

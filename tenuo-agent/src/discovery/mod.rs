@@ -38,8 +38,8 @@ impl Default for Config {
 }
 
 /// Starts a task for each configured runtime on the current tokio runtime. They never end by themselves.
-pub fn start(config: &Config, changes: &UnboundedSender<Change>) {
-    kubernetes::start(&config.kubernetes, changes);
+pub fn start(config: &Config, fenced: &[crate::fence::Record], changes: &UnboundedSender<Change>) {
+    kubernetes::start(&config.kubernetes, fenced, changes);
     engines::start(&config.docker, &config.podman, changes);
 }
 

@@ -24,6 +24,7 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, ServerTlsConfig};
 
 use crate::authority::{self, Authority, OpenError};
+pub use crate::openshell::MIDDLEWARE_NAME as NAME;
 use crate::receipts::ReceiptError;
 use caller::Callers;
 pub use gateway::{Gateway, TokenIssuer};
@@ -34,8 +35,6 @@ use proto::http_response_pre_return_server::HttpResponsePreReturnServer;
 use proto::supervisor_middleware_server::SupervisorMiddlewareServer;
 use service::Service;
 
-/// The name to register the middleware under.
-pub const NAME: &str = "tenuo/authorization";
 pub const DEFAULT_AUDIENCE: &str = "urn:openshell:extension:middleware:tenuo/authorization";
 
 pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9090);

@@ -35,7 +35,7 @@ pub use spec::{Credential, Registration, Spec, Variable};
 pub use tether::Tether;
 
 /// Where a workload finds its proxy.
-pub const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 200, 0, 1), 3128);
+pub const PROXY: SocketAddrV4 = crate::fence::Topology::DEFAULT_PROXY;
 
 const WORKLOAD: Ipv4Addr = Ipv4Addr::new(10, 200, 0, 2);
 

@@ -40,7 +40,7 @@ impl Spec {
     /// The `authorization` value with which this sandbox calls one of its middlewares.
     pub(super) fn token(&self, issuer: &TokenIssuer, middleware: &str) -> Option<String> {
         self.middlewares.iter().find(|registration| registration.name == middleware)?;
-        let audience = format!("urn:openshell:extension:middleware:{middleware}");
+        let audience = crate::openshell::audience(middleware);
         Some(issuer.bearer(&audience, Some(&self.id)).ok()?.to_str().ok()?.into())
     }
 }

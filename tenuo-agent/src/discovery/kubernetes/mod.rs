@@ -18,8 +18,7 @@ use tokio::sync::mpsc::UnboundedSender;
 pub use config::Config;
 
 use super::{Change, Runtime, RuntimeState};
-use crate::fence::{Fences, Origin};
-use crate::paths;
+use crate::fence::{Origin, Record};
 use crate::text::error_chain;
 use cgroups::PodCgroups;
 use cluster::Cluster;
@@ -29,12 +28,9 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
 /// Starts watching, if this is a pod or a kubeconfig is given.
-pub fn start(config: &Config, changes: &UnboundedSender<Change>) {
+pub fn start(config: &Config, fenced: &[Record], changes: &UnboundedSender<Change>) {
     if let Some(address) = config.address() {
-        let fenced = Fences::open(&paths::pin_dir()).and_then(|fences| fences.list());
-        let fenced =
-            fenced.inspect_err(|error| tracing::warn!("cannot list fenced pods: {}", error_chain(error)));
-        let pods = Pods::new(config.node(), changes.clone(), &fenced.unwrap_or_default());
+        let pods = Pods::new(config.node(), changes.clone(), fenced);
         tokio::spawn(
             Watch { config: config.clone(), changes: changes.clone(), pods, address, state: None }.run(),
         );

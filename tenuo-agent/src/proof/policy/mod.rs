@@ -38,7 +38,7 @@ impl Question {
     pub fn new(protected: impl IntoIterator<Item = Protected>) -> Self {
         Self {
             protected: protected.into_iter().collect(),
-            registration: crate::middleware::NAME.into(),
+            registration: crate::openshell::MIDDLEWARE_NAME.into(),
             strict: false,
         }
     }
