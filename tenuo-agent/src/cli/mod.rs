@@ -19,6 +19,7 @@ mod manual;
 mod output;
 mod policy;
 mod policy_audit;
+mod policy_check;
 mod preflight;
 mod prepare_node;
 mod progress;

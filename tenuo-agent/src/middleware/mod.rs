@@ -11,6 +11,7 @@ mod options;
 pub mod proto;
 mod response;
 mod service;
+mod token;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -27,13 +28,14 @@ use crate::authority::{self, Authority, OpenError};
 pub use crate::openshell::MIDDLEWARE_NAME as NAME;
 use crate::receipts::ReceiptError;
 use caller::Callers;
-pub use gateway::{Gateway, TokenIssuer};
+pub use gateway::Gateway;
 pub use manifest::{negotiate, peer_metadata};
 pub use metrics::Metrics;
 pub use options::{OptionError, Options};
 use proto::http_response_pre_return_server::HttpResponsePreReturnServer;
 use proto::supervisor_middleware_server::SupervisorMiddlewareServer;
 use service::Service;
+pub use token::TokenIssuer;
 
 pub const DEFAULT_AUDIENCE: &str = "urn:openshell:extension:middleware:tenuo/authorization";
 
