@@ -11,14 +11,10 @@ use url::Url;
 use super::exit::{Failure, OrExit, Outcome, Status};
 use super::output::Output;
 use crate::authority::policy::edit::Editor;
-use crate::authority::policy::{
-    ANY, Destination, ForwardProof, Name, PathProof, Policy, PolicyError, PolicyFile,
-};
+use crate::authority::policy::{Destination, ForwardProof, Name, PathProof, PolicyFile};
 use crate::clock::unix_now;
 use crate::keys;
 use crate::sandbox_id::SandboxId;
-use crate::text::{Printable, error_chain};
-use crate::userfile::FileError;
 
 #[derive(clap::Args)]
 pub struct Args {

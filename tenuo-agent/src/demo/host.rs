@@ -30,15 +30,15 @@ pub const VARIABLES: [(&str, &str); 2] =
 /// Moves this process, which must have one thread, to a host that has `address` and no link to any other.
 pub fn enter(address: Ipv4Addr) -> io::Result<()> {
     const LOOPBACK: u32 = 1;
-    let (none, flags) = (None::<&str>, MsFlags::MS_NOSUID | MsFlags::MS_NODEV);
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
     unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS)?;
-    mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)?;
+    crate::sys::mount::make_private()?;
     umask(Mode::from_bits_truncate(0o022));
     fs::create_dir_all("/run")?;
     mount(Some("tmpfs"), "/run", Some("tmpfs"), flags, Some("mode=0755"))?;
     fs::create_dir_all(format!("{DIR}/bpf"))?;
     env::set_current_dir(DIR)?;
-    mount(Some("bpf"), "bpf", Some("bpf"), flags, Some("mode=0700"))?;
+    crate::sys::mount::bpffs("bpf")?;
     let host = NetNs::current()?;
     host.bring_up_loopback()?;
     Netlink::open(&host)?.add_address(LOOPBACK, address, 32)

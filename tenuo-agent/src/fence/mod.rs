@@ -24,9 +24,6 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use nix::mount::{MsFlags, mount};
-use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
-
 pub use add::{Plan, Request};
 pub use attempts::{Attempts, Process};
 pub use error::Error;
@@ -39,6 +36,7 @@ pub use tc::TcKind;
 pub use tenuo_ebpf::Counters;
 
 use crate::sandbox_id::SandboxId;
+use crate::sys::mount::{self, USUAL_BPFFS};
 
 /// The built programs of `tenuo-ebpf`. The ELF parser needs them aligned.
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.o");
@@ -117,17 +115,13 @@ impl Fences {
 
 /// Checks that `pin_dir` will be on a bpffs. Like `bpftool`, it mounts the usual one if need be.
 fn require_bpffs(pin_dir: &Path) -> Result<()> {
-    const USUAL: &str = "/sys/fs/bpf";
-    let existing = pin_dir.ancestors().find_map(|dir| statfs(dir).ok());
-    if existing.is_some_and(|fs| fs.filesystem_type() == BPF_FS_MAGIC) {
+    if mount::is_on_bpffs(pin_dir) {
         return Ok(());
     }
-    if !pin_dir.starts_with(USUAL) {
+    if !pin_dir.starts_with(USUAL_BPFFS) {
         return Err(Error::NotBpffs(pin_dir.into()));
     }
-    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
-    mount(Some("bpf"), USUAL, Some("bpf"), flags, Some("mode=0700"))
-        .context(|| format!("mount a bpffs at {USUAL}"))
+    mount::bpffs(USUAL_BPFFS).context(|| format!("mount a bpffs at {USUAL_BPFFS}"))
 }
 
 fn make_dir(dir: &Path) -> Result<()> {

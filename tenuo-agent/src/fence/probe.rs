@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 
 use super::error::{Context, Result};
 use super::tc::{self, HostEnd, TcKind};
 use super::{Fences, btf};
+use crate::sys::mount;
 use crate::sys::netns::NetNs;
 
 /// Whether the kernel's BTF names the fields that the programs read. It needs no privilege.
@@ -21,10 +21,10 @@ pub fn load_and_attach() -> Result<TcKind> {
     let netns = NetNs::create().context(|| "make a network namespace")?;
     let attempt = || {
         // The mount, and with it every pin, goes when this thread does.
-        let (dir, none) = (Path::new("/sys/fs"), None::<&str>);
+        let dir = Path::new("/sys/fs");
         unshare(CloneFlags::CLONE_NEWNS)
-            .and_then(|()| mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none))
-            .and_then(|()| mount(Some("bpf"), dir, Some("bpf"), MsFlags::empty(), none))
+            .and_then(|()| mount::make_private())
+            .and_then(|()| mount::bpffs(dir))
             .context(|| "mount a private bpffs")?;
         let fences = Fences::open(dir)?;
         let end = HostEnd { netns: &netns, index: LOOPBACK };

@@ -1,17 +1,14 @@
 //! What the fence needs from the host.
 
-use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 
 use super::check::{Check, Step, Trial};
 use crate::paths;
 use crate::sys::cgroup;
+use crate::sys::mount::{self, USUAL_BPFFS};
 
 pub(super) const NAMES: [&str; 3] = ["capabilities", "cgroup_v2", "bpffs"];
-
-/// The fence mounts this one itself if need be.
-const USUAL_BPFFS: &str = "/sys/fs/bpf";
 
 /// The capabilities that the agent uses, by bit. `CAP_SYS_ADMIN` includes `CAP_BPF` and `CAP_PERFMON`.
 const CAPABILITIES: [(u8, &str); 6] = [
@@ -66,8 +63,7 @@ fn cgroups(name: &str) -> Check {
 
 fn bpffs(name: &str) -> Check {
     let pins = paths::pin_dir();
-    let nearest = pins.ancestors().find_map(|dir| statfs(dir).ok());
-    if nearest.is_some_and(|fs| fs.filesystem_type() == BPF_FS_MAGIC) {
+    if mount::is_on_bpffs(&pins) {
         return Check::pass(name, format!("{} is on a bpffs", pins.display()));
     }
     if !pins.starts_with(USUAL_BPFFS) {
@@ -82,8 +78,7 @@ fn bpffs(name: &str) -> Check {
 }
 
 fn mount_privately() -> Trial {
-    let none = None::<&str>;
     unshare(CloneFlags::CLONE_NEWNS).step("make a mount namespace")?;
-    mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none).step("make mounts private")?;
-    mount(Some("bpf"), USUAL_BPFFS, Some("bpf"), MsFlags::empty(), none).step("mount a bpffs")
+    mount::make_private().step("make mounts private")?;
+    mount::bpffs(USUAL_BPFFS).step("mount a bpffs")
 }

@@ -16,10 +16,6 @@ pub enum Verdict {
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Closed => "closed",
-            Self::Unknown => "unknown",
-            Self::Open => "open",
-        })
+        self.serialize(f)
     }
 }

@@ -22,7 +22,7 @@ use crate::authority::policy::edit::Editor;
 use crate::authority::policy::{ANY, Destination, Name};
 use crate::confine::{Access, Confinement, Grant, Profile, User};
 use crate::middleware::{self, Config, Credentials, Gateway, Security, Server};
-use crate::openshell::policy::{OnError, Policy, Protocol};
+use crate::openshell::policy::{Policy, Protocol};
 use crate::sandbox_id::SandboxId;
 
 /// In the sandbox's folder, which the middleware can read.
@@ -49,9 +49,7 @@ pub struct Verifier {
 pub fn protected_server(policy: &Policy, chosen: Option<Url>) -> Result<Url> {
     let protects = |host: &str| {
         let chain = policy.middlewares_for(host.trim_matches(['[', ']']));
-        chain
-            .iter()
-            .any(|(_, entry)| entry.middleware == middleware::NAME && entry.on_error == OnError::FailClosed)
+        chain.iter().any(|(_, entry)| entry.middleware == middleware::NAME && entry.fails_closed())
     };
     let mcp = policy
         .endpoints()

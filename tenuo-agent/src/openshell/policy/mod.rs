@@ -156,6 +156,10 @@ pub struct Middleware {
 }
 
 impl Middleware {
+    pub fn fails_closed(&self) -> bool {
+        self.on_error != OnError::FailOpen
+    }
+
     pub fn selects(&self, host: &str) -> bool {
         let any = |patterns: &[HostGlob]| patterns.iter().any(|pattern| pattern.matches(host));
         any(&self.endpoints.include) && !any(&self.endpoints.exclude)

@@ -236,7 +236,7 @@ fn enforcement(fences: &Fences, fence: &Fence) -> Row {
 
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(serde_json::to_value(self).unwrap_or_default().as_str().unwrap_or_default())
+        self.serialize(f)
     }
 }
 

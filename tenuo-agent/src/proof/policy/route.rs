@@ -4,7 +4,7 @@ use super::names::{self, Names};
 use super::{Cause, Finding, OtherPath, Protected, request};
 use crate::authority::policy::same_host;
 use crate::openshell::glob::HostGlob;
-use crate::openshell::policy::{Endpoint, Middleware, OnError, Policy, Protocol, Rule, Section, Tls};
+use crate::openshell::policy::{Endpoint, Middleware, Policy, Protocol, Rule, Section, Tls};
 use crate::proof::Verdict::{self, Open, Unknown};
 
 /// An endpoint, in its policy.
@@ -94,7 +94,7 @@ impl Route<'_> {
     fn holes(&self, server: &Protected, host: &str) -> Vec<Hole> {
         let chain = self.policy.middlewares_for(host);
         let ours = || chain.iter().filter(|(_, entry)| entry.middleware == self.registration);
-        let guard = ours().rfind(|(_, entry)| entry.on_error != OnError::FailOpen);
+        let guard = ours().rfind(|(_, entry)| entry.fails_closed());
         let mut holes = Vec::new();
         match (guard, ours().next()) {
             (None, None) => holes.push(self.unselected(server, host)),
@@ -122,7 +122,7 @@ impl Route<'_> {
                 }));
             }
         }
-        let fails_closed = chain.iter().any(|(_, entry)| entry.on_error != OnError::FailOpen);
+        let fails_closed = chain.iter().any(|(_, entry)| entry.fails_closed());
         holes.extend(self.uninspectable(host, guard.is_some(), fails_closed));
         holes
     }
@@ -253,7 +253,7 @@ impl Route<'_> {
     /// Whether one of our fail-closed entries selects every host that the pattern admits.
     fn guards_all(&self, hosts: &HostGlob) -> bool {
         self.ours().any(|(_, entry)| {
-            entry.on_error != OnError::FailOpen
+            entry.fails_closed()
                 && entry.endpoints.include.iter().any(|include| include.covers(hosts))
                 && !entry.endpoints.exclude.iter().any(|exclude| exclude.may_overlap(hosts))
         })

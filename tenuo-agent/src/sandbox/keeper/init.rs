@@ -18,7 +18,7 @@ use crate::confine::{Confinement, Profile, User};
 use crate::sandbox::error::{Result, Step};
 use crate::sandbox::layout::{Layout, Mount};
 use crate::sandbox::link::Link;
-use crate::sys::mount::restrict_tree;
+use crate::sys::mount::{make_private, restrict_tree};
 use crate::sys::process::Fork;
 
 /// Where the host's root is while the sandbox's is built.
@@ -69,7 +69,7 @@ fn build_root(layout: &Layout, user: User) -> Result<()> {
 fn leave_host_root() -> io::Result<()> {
     // Any folder will do, since the pivot uncovers it again.
     let stage = "/proc";
-    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
+    make_private()?;
     new_mount("tmpfs", stage.as_ref(), "mode=0755")?;
     let host = format!("{stage}{HOST}");
     fs::create_dir(&host)?;

@@ -3,16 +3,14 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::HeaderValue;
 use http::request::Parts;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::utf8_percent_encode;
 
 use super::refusal::Refusal;
-use crate::sandbox::rules::Target;
+use crate::sandbox::rules::{RESERVED, Target};
 use crate::sandbox::spec::{Credential, PLACEHOLDER};
 
 /// As clients put it in a query.
 const ESCAPED_PLACEHOLDERS: [&str; 2] = ["openshell%3Aresolve%3Aenv%3A", "openshell%3aresolve%3aenv%3a"];
-
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// Sets the request's URI from `target`. A placeholder of any credential but the `bound` ones is refused.
 /// The workload chooses whether there is `tls`, and without it the server is not verified.

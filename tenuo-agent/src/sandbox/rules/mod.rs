@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 pub use self::address::Addresses;
 pub use self::request::{Inspection, McpBody};
 use self::route::Route;
-pub use self::target::{BadTarget, Target};
+pub use self::target::{BadTarget, RESERVED, Target};
 pub use self::validate::{Provided, Unenforceable};
-use crate::openshell::policy::{OnError, Policy, Protocol, Tls};
+use crate::openshell::policy::{Policy, Protocol, Tls};
 
 #[derive(Debug)]
 pub struct Rules {
@@ -66,7 +66,7 @@ impl Rules {
 
     /// Whether a middleware must see every request to this host.
     pub fn needs_middleware(&self, host: &str) -> bool {
-        self.policy.middlewares_for(host).iter().any(|(_, entry)| entry.on_error != OnError::FailOpen)
+        self.policy.middlewares_for(host).iter().any(|(_, entry)| entry.fails_closed())
     }
 }
 

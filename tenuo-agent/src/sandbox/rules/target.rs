@@ -1,13 +1,15 @@
 //! A request's path in one spelling, so that the rules and the upstream read the same thing.
 
-use std::fmt::Write;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 const MAX_PATH_BYTES: usize = 4096;
 
-/// Means the same, escaped or not.
-const UNRESERVED: &[u8] = b"-._~";
-/// May stand unescaped in a segment. A server may read `+` in another way than `%2B`.
-const LITERAL: &[u8] = b"-._~!$&'()*+,=:@";
+/// All but what means the same, escaped or not.
+pub const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// What may not stand unescaped in a segment. A server may read `+` in another way than `%2B`.
+#[rustfmt::skip]
+const NOT_LITERAL: &AsciiSet = &RESERVED.remove(b'!').remove(b'$').remove(b'&').remove(b'\'').remove(b'(')
+    .remove(b')').remove(b'*').remove(b'+').remove(b',').remove(b'=').remove(b':').remove(b'@');
 
 /// A path without `.`, `..`, `//` or needless escapes, and the query as it was sent.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,7 +54,7 @@ impl Target {
                 _ if segment.split(|byte| b"/\\".contains(byte)).any(|part| matches!(part, b"." | b"..")) => {
                     return Err(BadTarget::Traversal);
                 }
-                _ => segments.push((encode(&segment, LITERAL), respell(raw)?)),
+                _ => segments.push((encode(&segment, NOT_LITERAL), respell(raw)?)),
             }
         }
         segments.extend(ends_in_slash.then(Default::default));
@@ -98,21 +100,14 @@ fn decode(segment: &str) -> Result<Vec<u8>, BadTarget> {
 /// Drops only the escapes that no server can tell from their characters.
 fn respell(segment: &str) -> Result<String, BadTarget> {
     let mut pieces = segment.split('%');
-    let start = encode(pieces.next().unwrap_or_default().as_bytes(), LITERAL);
+    let start = encode(pieces.next().unwrap_or_default().as_bytes(), NOT_LITERAL);
     pieces.try_fold(start, |text, piece| {
         let (hex, rest) = piece.split_at_checked(2).ok_or(BadTarget::Character)?;
         let byte = u8::from_str_radix(hex, 16).map_err(|_| BadTarget::Character)?;
-        Ok([text, encode(&[byte], UNRESERVED), encode(rest.as_bytes(), LITERAL)].concat())
+        Ok([text, encode(&[byte], RESERVED), encode(rest.as_bytes(), NOT_LITERAL)].concat())
     })
 }
 
-fn encode(segment: &[u8], unescaped: &[u8]) -> String {
-    segment.iter().fold(String::new(), |mut text, &byte| {
-        if byte.is_ascii_alphanumeric() || unescaped.contains(&byte) {
-            text.push(byte.into());
-        } else {
-            write!(text, "%{byte:02X}").expect("a string takes any write");
-        }
-        text
-    })
+fn encode(segment: &[u8], escaped: &'static AsciiSet) -> String {
+    percent_encode(segment, escaped).to_string()
 }

@@ -7,8 +7,7 @@ use super::address::overlaps_refused;
 use super::route::{allows_known_methods, tool_of};
 use crate::mcp::TOOLS_CALL;
 use crate::openshell::policy::{
-    Access, Endpoint, Enforcement, Middleware, OnError, ParamMatcher, Policy, Protocol, RequestMatch,
-    Section, Tls,
+    Access, Endpoint, Enforcement, Middleware, ParamMatcher, Policy, Protocol, RequestMatch, Section, Tls,
 };
 
 /// OpenShell's limit.
@@ -146,7 +145,7 @@ fn inspection(endpoint: &Section<Endpoint>, policy: &Policy) -> Checked {
             "is `skip`, so `protocol` would not be enforced",
         )?;
         let entries = endpoint.host.iter().flat_map(|host| policy.middlewares_for(host.as_str()));
-        let guarded = entries.into_iter().any(|(_, entry)| entry.on_error != OnError::FailOpen);
+        let guarded = entries.into_iter().any(|(_, entry)| entry.fails_closed());
         refuse(endpoint, "tls", guarded, "is `skip`, so this host's middleware would see nothing")?;
     }
     match endpoint.protocol {
