@@ -32,6 +32,8 @@ struct Tail {
     head: Head,
     /// The last write failed, and may have left part of a line.
     failed: bool,
+    /// The file could not be synced or put back under its name, so what is written to it may be lost.
+    unsound: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -64,7 +66,7 @@ impl Log {
         let public = keys::to_hex(&signer.public) + "\n";
         userfile::replace(&files::public_key(path), public.as_bytes(), 0o644)
             .map_err(keys::KeyError::File)?;
-        let tail = Mutex::new(Tail { file: Arc::new(file), head, failed: false });
+        let tail = Mutex::new(Tail { file: Arc::new(file), head, failed: false, unsound: false });
         Ok(Self {
             path: path.into(),
             signer,
@@ -78,6 +80,9 @@ impl Log {
     /// Hands the entry to the kernel, so that it outlives this process, and gives its hash.
     pub fn append(&self, payload: Payload, mut label: Label) -> Result<Hash, ReceiptError> {
         let mut tail = self.tail.lock();
+        if tail.unsound {
+            return Err(ReceiptError::Unsound(self.path.clone()));
+        }
         let sequence = tail.head.sequence + 1;
         label.push(Label::SEQUENCE, &sequence.to_string());
         let (line, hash) = self.signer.seal(payload, label, tail.head.hash).ok_or(ReceiptError::Signing)?;
@@ -90,11 +95,15 @@ impl Log {
     }
 
     pub fn is_healthy(&self) -> bool {
-        !self.tail.lock().failed
+        let tail = self.tail.lock();
+        !tail.failed && !tail.unsound
     }
 
     pub fn sync(&self) -> Result<(), ReceiptError> {
-        Ok(self.sync_and_rotate(&mut self.upkeep.lock()).map_err(write_error(&self.path))?)
+        let mut upkeep = self.upkeep.lock();
+        let synced = self.sync_and_rotate(&mut upkeep);
+        self.tail.lock().unsound = synced.is_err();
+        Ok(synced.map_err(write_error(&self.path))?)
     }
 
     /// Signs for what is on disk, so that a power cut cannot make the log look cut.

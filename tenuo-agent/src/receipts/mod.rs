@@ -48,6 +48,8 @@ pub enum ReceiptError {
     BadTail(PathBuf),
     #[error("{0} is signed by another key; give that key as --receipt-key, or start a new --receipt-log")]
     OtherKey(PathBuf),
+    #[error("{0} cannot be kept on disk; check that its folder exists and its disk works")]
+    Unsound(PathBuf),
     #[error("cannot encode or sign a receipt")]
     Signing,
     #[error("{0} does not exist; name the log with --log")]

@@ -57,6 +57,23 @@ fn rotation_keeps_the_chain_across_restarts() {
 }
 
 #[test]
+fn a_log_whose_folder_is_gone_takes_no_receipt_until_it_is_back() {
+    let folder = Folder::new();
+    let log = folder.open();
+    append(&log, 1);
+    fs::remove_dir_all(folder.0.path()).unwrap();
+    fs::write(folder.0.path(), "").unwrap();
+    log.sync().unwrap_err();
+    let payload = ReceiptPayload::allow(NO_CHAIN.into(), "tool:a", 0, "1", [0; 64]);
+    assert!(log.append(Payload::Decision(payload), Label::default()).is_err() && !log.is_healthy());
+
+    fs::remove_file(folder.0.path()).and_then(|()| fs::create_dir(folder.0.path())).unwrap();
+    log.sync().unwrap();
+    append(&log, 1);
+    assert_eq!((log.is_healthy(), folder.verify(true).entries), (true, 1));
+}
+
+#[test]
 fn a_restart_does_not_cover_up_a_cut() {
     let folder = Folder::new();
     let log = folder.open();
