@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::config_line;
 use crate::account::Account;
-use crate::authority::policy::{PolicyFile, PolicySource};
+use crate::authority::policy::PolicySource;
 use crate::confine::User;
 use crate::fence::Mode;
 use crate::middleware::{self, OptionError, Options};
@@ -208,8 +208,6 @@ impl Config {
         self.middleware_user().map_err(self.at("user"))?;
         self.openshell.cli().map_err(self.at("openshell"))?;
         self.publish.as_ref().map(Publish::settings).transpose().map_err(self.at("publish"))?;
-        let middleware = self.middleware.clone().map(|options| options.config(Path::new("")));
-        middleware.transpose().map_err(ConfigError::from).map_err(self.at("middleware"))?;
         self.check_trust().map_err(self.at(if self.middleware.is_some() { "middleware" } else { "publish" }))
     }
 
@@ -229,10 +227,11 @@ impl Config {
     }
 
     fn check_trust(&self) -> Result<(), ConfigError> {
-        if let Some(source) = self.trust()? {
-            let file = PolicyFile::read(&source.path)?;
-            source.signing_key.as_ref().map(|key| file.verify(key)).transpose()?;
-            file.policy(crate::clock::unix_now())?;
+        if let Some(options) = self.middleware.clone() {
+            let settings = options.config(Path::new(""))?.authority;
+            settings.policy.read(settings.evaluate_results)?;
+        } else if let Some(source) = self.trust()? {
+            source.read(true)?;
         }
         Ok(())
     }

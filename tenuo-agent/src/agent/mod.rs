@@ -141,13 +141,20 @@ fn forward_signals(config: Option<PathBuf>, inbox: mpsc::Sender<Message>) -> io:
         let (mut signals, inbox, config) = (signal(kind)?, inbox.clone(), config.clone());
         tokio::spawn(async move {
             while signals.recv().await.is_some() {
-                let ending = if kind == SignalKind::hangup() { Ending::Reload } else { Ending::Stop };
-                match Config::load(config.as_deref()).and_then(|config| config.check()) {
-                    Err(error) if ending == Ending::Reload => {
-                        tracing::error!("not reloading: {}", crate::text::error_chain(&error));
+                let (inbox, config) = (inbox.clone(), config.clone());
+                // The runtime's one worker also renews the middleware's lease.
+                tokio::task::spawn_blocking(move || {
+                    let ending = match kind == SignalKind::hangup() {
+                        true => {
+                            Config::load(config.as_deref()).and_then(|it| it.check()).map(|()| Ending::Reload)
+                        }
+                        false => Ok(Ending::Stop),
+                    };
+                    match ending {
+                        Ok(ending) => drop(inbox.send(Message::End(Ok(ending)))),
+                        Err(error) => tracing::error!("not reloading: {}", crate::text::error_chain(&error)),
                     }
-                    _ => drop(inbox.send(Message::End(Ok(ending)))),
-                }
+                });
             }
         });
     }

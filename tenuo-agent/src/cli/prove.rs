@@ -11,7 +11,7 @@ use super::output::Output;
 use super::run::ConfigFile;
 use crate::agent::policies;
 use crate::agent::status::{self, Row};
-use crate::authority::policy::PolicyFile;
+use crate::authority::policy::PolicySource;
 use crate::fence::Fences;
 use crate::openshell::policy::Policy;
 use crate::proof::kernel::{KernelPart, Prover};
@@ -84,10 +84,10 @@ fn kernel_part(id: &SandboxId, reported: Option<&Row>) -> Result<KernelPart, Fai
 
 fn policy_part(args: &ProveArgs, name: Option<&str>) -> Result<PolicyPart, Failure> {
     let config = args.config.load()?;
-    let trust = args.policy.clone().or(config.trust().or_usage()?.map(|source| source.path));
-    let read = |path: PathBuf| PolicyFile::read(&path)?.policy(crate::clock::unix_now());
+    let named = |path| PolicySource { allow_reusable_approvals: true, ..PolicySource::new(path) };
+    let trust = args.policy.as_ref().map(named).or(config.trust().or_usage()?);
     let protected = trust
-        .map(read)
+        .map(|source| source.read(true))
         .transpose()
         .or_usage()?
         .map(|trust| policies::protected(&trust, &args.id).unwrap_or_default());

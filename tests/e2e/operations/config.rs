@@ -24,7 +24,13 @@ fn errors_point_at_the_line() {
     let tls =
         "openshell_jwt_public_key = 'gateway.pem'\nopenshell_gateway_id = 'x'\npolicy = 'trust-policy.json'";
     let mismatch = format!("[middleware]\ntls_key = 'other.key'\ntls_cert = 'server.pem'\n{tls}");
+    let limited = Page::read("policies/trust-policy.json").text;
+    lab.write(
+        "etc/limited.json",
+        limited.replacen(r#""trusted_roots""#, r#""max_result_bytes": 9, "trusted_roots""#, 1),
+    );
     for (config, line, cause) in [
+        ("\n[middleware]\ninsecure_dev = true\npolicy = 'limited.json'", 2, "--evaluate-results"),
         ("mode = 'audit'\ngate = strict", 2, "quoted"),
         ("\n\nmood = 'audit'", 3, "unknown field `mood`"),
         ("\nmode = 'watch'", 2, "`enforce`"),

@@ -145,17 +145,28 @@ impl LivePolicy {
 
 impl Loader {
     fn load(&self, file: &PolicyFile) -> Result<Policy, PolicyError> {
-        if let Some(key) = &self.source.signing_key {
+        self.source.admit(file, self.sees_results)
+    }
+}
+
+impl PolicySource {
+    /// The policy that the file holds now, if it could be enforced. It is not held against the floors.
+    pub fn read(&self, sees_results: bool) -> Result<Policy, PolicyError> {
+        self.admit(&PolicyFile::read(&self.path)?, sees_results)
+    }
+
+    fn admit(&self, file: &PolicyFile, sees_results: bool) -> Result<Policy, PolicyError> {
+        if let Some(key) = &self.signing_key {
             file.verify(key)?;
         }
         let policy = file.policy(unix_now())?;
-        if !policy.approval_replay_protection && !self.source.allow_reusable_approvals {
+        if !policy.approval_replay_protection && !self.allow_reusable_approvals {
             let problem =
                 "false lets one approval be used many times; remove it, or pass --allow-reusable-approvals";
             return Err(PolicyError::Rule { place: "approval_replay_protection".into(), problem });
         }
         if let Some((id, _)) =
-            policy.sandboxes().find(|(_, it)| it.entry.max_result_bytes.is_some() && !self.sees_results)
+            policy.sandboxes().find(|(_, it)| it.entry.max_result_bytes.is_some() && !sees_results)
         {
             let problem = "max_result_bytes is enforced only with --evaluate-results; add that flag";
             return Err(PolicyError::Rule { place: format!("sandbox {id}"), problem });
