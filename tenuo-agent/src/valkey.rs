@@ -31,6 +31,10 @@ pub enum InvalidStore {
     /// It does not repeat the URL, which holds a password.
     #[error("the replay store's URL is not valid: {0}")]
     Url(#[from] url::ParseError),
+    #[error(
+        "the replay store is named both by one URL and by cluster URLs; remove one, or unset TENUO_REPLAY_REDIS_URL"
+    )]
+    Both,
     #[error(transparent)]
     Ca(#[from] FileError),
 }
@@ -43,6 +47,9 @@ impl ValkeySettings {
         ca: Option<&Path>,
         key_prefix: &str,
     ) -> Result<Option<Self>, InvalidStore> {
+        if url.is_some() && !cluster.is_empty() {
+            return Err(InvalidStore::Both);
+        }
         let settings = Self {
             urls: url.iter().chain(&cluster).map(|url| Url::parse(url.trim())).collect::<Result<_, _>>()?,
             cluster: !cluster.is_empty(),
