@@ -1,4 +1,6 @@
 use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use nix::sys::prctl;
 use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
@@ -14,6 +16,12 @@ pub struct User {
 }
 
 impl User {
+    /// False only if the path's owner and mode rule it out. With an ACL, the group's bits are the most that
+    /// anyone besides the owner is given.
+    pub fn may_write(self, path: &Path) -> bool {
+        !path.metadata().is_ok_and(|it| it.uid() != self.uid && it.mode() & 0o022 == 0)
+    }
+
     pub const NOBODY: Self = Self { uid: 65534, gid: 65534 };
 
     /// Becomes this user, with all five capability sets empty and no way to gain privileges.

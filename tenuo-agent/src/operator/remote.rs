@@ -23,7 +23,10 @@ pub struct Remote {
 
 #[derive(Debug, thiserror::Error)]
 pub enum RemoteError {
-    #[error("cannot run `{command}` in sandbox {sandbox}; check its name")]
+    #[error(
+        "cannot run `{command}` in sandbox {sandbox}; check its name, which goes to `openshell` unless it is \
+         an embedded sandbox's id (see `sudo tenuo-agent fence list`)"
+    )]
     Unreachable { sandbox: String, command: String, source: CliError },
     #[error("sandbox {sandbox} has no `{agent}`; add it to the image, or name it with --sandbox-agent")]
     NoAgent { sandbox: String, agent: String },

@@ -105,3 +105,19 @@ fn tls_is_terminated_unless_skipped_and_the_upstream_is_verified() {
     assert_has(host.curl("--insecure https://uncertified.example.com/"), "invalid peer certificate");
     assert_eq!(host.served().len(), 2);
 }
+
+#[test]
+fn a_server_without_tls_is_named_as_such() {
+    use std::io::{Read, Write};
+    let host = Host::new();
+    host.allow("{host: api.example.com, port: 8931, protocol: rest, access: full}");
+    let server = std::net::TcpListener::bind((PRIVATE, 8931)).unwrap();
+    std::thread::spawn(move || {
+        let mut stream = server.accept().unwrap().0;
+        stream.read_exact(&mut [0]).unwrap();
+        stream.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").unwrap();
+        std::io::copy(&mut stream, &mut std::io::sink())
+    });
+    let ran = host.sh("", "curl -sS https://api.example.com:8931/");
+    assert!(ran.stdout.contains("does not speak TLS"), "{ran}");
+}

@@ -21,6 +21,15 @@ fn a_working_folder_that_is_not_granted_is_empty() {
 }
 
 #[test]
+fn a_working_folder_that_the_user_may_not_write_is_pointed_out() {
+    let host = Host::new();
+    host.policy(&filesystem("", "", true));
+    assert_eq!(host.sh("", "touch file").ok().stderr, "");
+    chown(host.path("work"), Some(0), None).unwrap();
+    assert!(host.sh("", "touch other").expect_status(1).stderr.contains("process.run_as_user"));
+}
+
+#[test]
 fn folders_above_the_policy_or_a_read_only_path_cannot_be_renamed() {
     let host = Host::new();
     let policy = filesystem(&host.path("work/c/d/kept").display().to_string(), "", true);

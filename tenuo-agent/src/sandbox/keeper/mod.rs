@@ -81,6 +81,13 @@ impl Plan {
         if !nix::unistd::geteuid().is_root() {
             return Err(SandboxError::Host("a sandbox needs root to set up; run this with sudo".into()));
         }
+        if layout.writable_share(&spec.workdir).is_some() && !user.may_write(&spec.workdir) {
+            tracing::warn!(
+                "the command runs as uid {}, which may not write {:?}; set `process.run_as_user` to its owner",
+                user.uid,
+                spec.workdir
+            );
+        }
         let state_dir = paths::state_dir();
         fs::create_dir_all(&state_dir).step(format_args!("make {state_dir:?}"))?;
         layout.refuse_planted_links(&spec.policy_file)?;

@@ -51,10 +51,7 @@ impl PolicyFile {
     /// Keeps the workload from editing its own policy.
     pub fn guard(&mut self, layout: &mut Layout, user: User) -> Result<()> {
         let Some(share) = layout.writable_share(&self.path) else { return Ok(()) };
-        // With an ACL, the group's bits are the most that anyone besides the owner is given.
-        let is_open =
-            |path: &Path| !fs::metadata(path).is_ok_and(|it| it.uid() != user.uid && it.mode() & 0o022 == 0);
-        if self.path.ancestors().take_while(|above| above.starts_with(share)).any(is_open) {
+        if self.path.ancestors().take_while(|above| above.starts_with(share)).any(|it| user.may_write(it)) {
             self.guarded = Some(File::open(&self.path).step("open the policy")?.into());
             layout.share(&self.path, false);
         }

@@ -211,7 +211,15 @@ impl Session {
             return Ok(Either::Left(stream));
         }
         let handshake = timeout(CONNECT_TIMEOUT, self.proxy.tls.connect(&to.host, stream)).await;
-        handshake.map_err(|error| to.failed(&error))?.map(Either::Right).map_err(|error| to.failed(&error))
+        handshake.map_err(|error| to.failed(&error))?.map(Either::Right).map_err(|error| {
+            match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                Some(rustls::Error::InvalidMessage(_)) => Refusal::Unreachable(format!(
+                    "{}:{} does not speak TLS; use http://, which `exec --warrant` takes in --mcp-url",
+                    to.host, to.port
+                )),
+                _ => to.failed(&error),
+            }
+        })
     }
 
     async fn speak(
