@@ -76,7 +76,7 @@ fn secret_in(path: &Path, bytes: &[u8]) -> Result<SigningKey, KeyError> {
 pub fn create_secret(path: &Path, encoding: Encoding) -> Result<SigningKey, KeyError> {
     let key = SigningKey::generate();
     let bytes = match encoding {
-        Encoding::Hex => format!("{}\n", hex::encode(key.secret_key_bytes())).into_bytes(),
+        Encoding::Hex => format!("{}\n", const_hex::encode(key.secret_key_bytes())).into_bytes(),
         Encoding::Raw => key.secret_key_bytes().into(),
     };
     create(path, &bytes, 0o600)?;
@@ -134,7 +134,7 @@ pub fn public_arguments(arguments: &[String]) -> Result<Vec<PublicKey>, KeyError
 
 /// A public key as 64 lower-case hex digits.
 pub fn to_hex(key: &PublicKey) -> String {
-    hex::encode(key.to_bytes())
+    const_hex::encode(key.to_bytes())
 }
 
 fn decode_secret(bytes: &[u8]) -> Result<SigningKey, InvalidKey> {
@@ -171,7 +171,10 @@ fn text_bytes(text: &str) -> Result<[u8; 32], InvalidKey> {
     let compact: String = text.split_whitespace().collect();
     let digits = compact.strip_prefix("0x").unwrap_or(&compact);
     let bytes = if !digits.is_empty() && digits.bytes().all(|b| b.is_ascii_hexdigit()) {
-        hex::decode(digits).ok().filter(|key| key.len() == 32).ok_or(InvalidKey::HexLength(digits.len()))?
+        const_hex::decode(digits)
+            .ok()
+            .filter(|key| key.len() == 32)
+            .ok_or(InvalidKey::HexLength(digits.len()))?
     } else {
         STANDARD.decode(&compact).map_err(|_| InvalidKey::Form)?
     };
@@ -223,7 +226,7 @@ mod tests {
     use super::*;
 
     fn saved_forms(bytes: [u8; 32], pem: &str) -> Vec<Vec<u8>> {
-        let hex = hex::encode(bytes);
+        let hex = const_hex::encode(bytes);
         let text = [
             format!("\u{feff} {} \r\n\r\n", hex.to_uppercase()),
             format!("0x{hex}"),

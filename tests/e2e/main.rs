@@ -10,6 +10,7 @@ mod dist;
 mod engines;
 mod exec;
 mod fence;
+mod fuzz;
 mod holder;
 mod kernel;
 mod kubernetes;

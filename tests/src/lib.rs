@@ -3,6 +3,7 @@
 mod agent;
 mod caller;
 mod engine;
+pub mod fuzz;
 pub mod intruder;
 mod lab;
 mod manual;

@@ -5,6 +5,7 @@ mod debian;
 mod demo;
 mod dist;
 mod ebpf;
+mod fuzz;
 mod guest;
 mod host;
 mod test;
@@ -26,6 +27,8 @@ enum Task {
     Demo(demo::Args),
     /// Build the static binary, the .deb, the .rpm and the container image
     Dist,
+    /// Fuzz the parsers and the packet logic
+    Fuzz(fuzz::Args),
     /// Build and run the tests
     Test(test::Args),
 }
@@ -39,6 +42,7 @@ fn main() -> anyhow::Result<()> {
         Task::BuildEbpf(args) => ebpf::run(&sh, args),
         Task::Demo(args) => demo::run(&sh, args),
         Task::Dist => dist::run(&sh),
+        Task::Fuzz(args) => fuzz::run(&sh, args),
         Task::Test(args) => test::run(&sh, args),
     }
 }

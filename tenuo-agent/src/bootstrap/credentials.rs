@@ -29,7 +29,7 @@ pub fn operator() -> Vec<Step> {
         let [secret, public] = ["key", "pub"].map(|ending| etc(&format!("keys/{name}.{ending}")));
         if !public.exists() && !secret.exists() {
             let key = SigningKey::generate();
-            steps.push(Step::secret(secret, hex::encode(key.secret_key_bytes()) + "\n", None));
+            steps.push(Step::secret(secret, const_hex::encode(key.secret_key_bytes()) + "\n", None));
             steps.push(Step::public(public, keys::to_hex(&key.public_key()) + "\n"));
         }
     }

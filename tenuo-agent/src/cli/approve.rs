@@ -92,7 +92,7 @@ pub fn run(args: Args) -> Outcome {
         }
         let request = review.request();
         args.output.print(&Approved {
-            request_hash: hex::encode(request.request_hash),
+            request_hash: const_hex::encode(request.request_hash),
             tool: request.tool.clone(),
             arguments: json!(request.args),
             min_approvals: request.min_approvals,

@@ -25,7 +25,7 @@ pub fn run(args: Args) -> Outcome {
     let report = preflight::run();
     output::line(&report)?;
     userfile::replace(&args.features, report.node_labels().as_bytes(), 0o644).or_unknown()?;
-    let key = hex::encode(NodeKey::open(&paths::state_dir()).or_unknown()?.public());
+    let key = const_hex::encode(NodeKey::open(&paths::state_dir()).or_unknown()?.public());
     output::line(format_args!("node key: {key}"))?;
     let Some(config_map) = args.enrol else { return Ok(Status::Yes) };
     super::block_on(async {

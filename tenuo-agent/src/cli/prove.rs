@@ -112,7 +112,7 @@ struct Shown<'a>(&'a Proof);
 impl fmt::Display for Shown<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let seal = &self.0.seal;
-        write!(f, "{}\nSigned at {} by {}", self.0.claims, seal.issued_at, hex::encode(seal.signer))
+        write!(f, "{}\nSigned at {} by {}", self.0.claims, seal.issued_at, const_hex::encode(seal.signer))
     }
 }
 

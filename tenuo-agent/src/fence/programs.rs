@@ -23,7 +23,7 @@ impl Programs {
     pub fn open(root: &Path, object: &[u8], maps: &Maps) -> Result<Self> {
         let mut digest = Sha256::new_with_prefix(object);
         maps.ids.iter().for_each(|(_, id)| digest.update(id.to_le_bytes()));
-        let dir = root.join("programs").join(hex::encode(&digest.finalize()[..8]));
+        let dir = root.join("programs").join(const_hex::encode(&digest.finalize()[..8]));
         if !names().all(|name| dir.join(name).exists()) {
             load(object, &maps.dir, &dir)?;
         }

@@ -50,8 +50,8 @@ impl Approvals {
     /// Stores an approval, in base64 or raw CBOR, and gives the hash of the call that it is for.
     pub fn install(&self, bytes: &[u8]) -> Result<String, ApprovalError> {
         let (approval, payload) = decode(bytes)?;
-        let hash = hex::encode(payload.request_hash);
-        let path = self.dir.join(format!("approved/{hash}.{}.cbor", hex::encode(payload.nonce)));
+        let hash = const_hex::encode(payload.request_hash);
+        let path = self.dir.join(format!("approved/{hash}.{}.cbor", const_hex::encode(payload.nonce)));
         let encoded = meta_envelope::encode_approval(&approval).map_err(|_| ApprovalError::Malformed)?;
         userfile::replace(
             &path,
@@ -75,7 +75,7 @@ impl Approvals {
     /// Takes the approvals that a call needs, or records that it waits for them.
     pub(super) fn claim(&self, request: ApprovalRequest, chain: &Chain) -> Result<Claim, FileError> {
         let _lock = self.lock()?;
-        let record = self.dir.join(format!("pending/{}.json", hex::encode(request.request_hash)));
+        let record = self.dir.join(format!("pending/{}.json", const_hex::encode(request.request_hash)));
         let installed = self.installed_for(&request);
         let Some(enough) = installed.get(..request.min_approvals.max(1) as usize) else {
             if !record.exists() {
@@ -121,7 +121,7 @@ impl Approvals {
 
     /// One live approval from each listed approver who gave any. Expired ones are removed on the way.
     fn installed_for(&self, request: &ApprovalRequest) -> Vec<(PathBuf, SignedApproval)> {
-        let prefix = hex::encode(request.request_hash);
+        let prefix = const_hex::encode(request.request_hash);
         let mut found: Vec<(PathBuf, SignedApproval)> = Vec::new();
         for path in self.list("approved", "cbor") {
             if !path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes())) {

@@ -31,7 +31,7 @@ impl Pending {
     pub(super) fn new(request: ApprovalRequest, chain: &Chain) -> Self {
         Self {
             version: 1,
-            request_hash: hex::encode(request.request_hash),
+            request_hash: const_hex::encode(request.request_hash),
             tool: request.tool.clone(),
             arguments: json!(request.args),
             requested_at: super::now(),

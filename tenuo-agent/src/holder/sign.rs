@@ -106,7 +106,7 @@ impl Holder {
         match self.approvals.claim(request, chain) {
             Ok(Claim::Granted(approvals)) => Ok(approvals),
             Ok(Claim::Short { got }) => {
-                Err(Refusal::held(Held { request_hash: hex::encode(hash), got, need }).into())
+                Err(Refusal::held(Held { request_hash: const_hex::encode(hash), got, need }).into())
             }
             Err(error) => Err(Refusal::local("approval-store-failed", error_chain(&error)).into()),
         }

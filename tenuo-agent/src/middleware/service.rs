@@ -198,7 +198,7 @@ fn log(decision: &Decision) {
     use std::io::Write;
     let id = decision.rpc_id.as_deref().unwrap_or("-");
     let plain = !id.is_empty() && id.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
-    let id = if plain { id.into() } else { format!("hex:{}", hex::encode(id)) };
+    let id = if plain { id.into() } else { format!("hex:{}", const_hex::encode(id)) };
     let (outcome, reason) =
         decision.denial().map_or(("allow", "-"), |denial| ("deny", denial.reason.as_str()));
     let micros = decision.elapsed.as_micros();

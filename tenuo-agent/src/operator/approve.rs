@@ -78,7 +78,7 @@ impl<'a> Review<'a> {
         chain.verify(roots).map_err(ApproveError::Untrusted)?;
         let (request, leaf) = (record.request, chain.leaf());
         let honest = request.matches_warrant(leaf).unwrap_or(false)
-            && record.request_hash == hex::encode(request.request_hash)
+            && record.request_hash == const_hex::encode(request.request_hash)
             && record.tool == request.tool;
         if !honest {
             return Err(ApproveError::Altered);
@@ -110,7 +110,7 @@ impl fmt::Display for Review<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ApprovalRequest { tool, args, request_hash, min_approvals, required_approvers, .. } =
             &self.request;
-        writeln!(f, "request   {}", hex::encode(request_hash))?;
+        writeln!(f, "request   {}", const_hex::encode(request_hash))?;
         writeln!(f, "warrant   {}", self.chain.leaf().id())?;
         writeln!(f, "holder    {}", keys::to_hex(self.chain.leaf().authorized_holder()))?;
         writeln!(f, "needs     {min_approvals} of {} approvers", required_approvers.len())?;

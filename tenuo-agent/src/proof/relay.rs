@@ -48,7 +48,7 @@ fn lease_text(prefix: &str, list: &str, issued_ms: i64) -> String {
 
 /// The braces keep a node's keys in one slot of a cluster.
 fn key(prefix: &str, node: &[u8; 32], name: &str) -> String {
-    format!("{prefix}:{{node-{}}}:{name}", hex::encode(node))
+    format!("{prefix}:{{node-{}}}:{name}", const_hex::encode(node))
 }
 
 /// Publishes this node's proofs for as long as they are confirmed.
@@ -83,7 +83,7 @@ async fn publish_to(
         let in_force = proofs.borrow_and_update().clone();
         let hashes: Vec<_> = in_force.iter().map(|proof| proof.seal.claims_hash).collect();
         let list = serde_json::to_string(&hashes)?;
-        let digest = hex::encode(Sha256::digest(&list));
+        let digest = const_hex::encode(Sha256::digest(&list));
         // The store may have come back empty.
         if since.elapsed() > REWRITE || !store.exists(at(&last_list)).await? {
             (written, last_list, since) = (HashSet::new(), String::new(), tokio::time::Instant::now());
@@ -141,7 +141,7 @@ impl Follower {
         }
         if lease.list != self.list {
             let list = self.get(&lease.list).await?;
-            if hex::encode(Sha256::digest(&list)) != lease.list {
+            if const_hex::encode(Sha256::digest(&list)) != lease.list {
                 return Err("its list of proofs was altered".into());
             }
             let hashes: Vec<ClaimsHash> = serde_json::from_str(&list)?;

@@ -21,7 +21,7 @@ pub struct ClaimsHash(#[serde(with = "const_hex::serde::no_prefix")] pub [u8; 32
 
 impl fmt::Display for ClaimsHash {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex::encode(self.0))
+        f.write_str(&const_hex::encode(self.0))
     }
 }
 
@@ -54,7 +54,7 @@ pub enum Invalid {
     Format(String),
     #[error("its claims were changed after it was signed")]
     Altered,
-    #[error("it is signed by {}, which is not a key that you gave", hex::encode(.0))]
+    #[error("it is signed by {}, which is not a key that you gave", const_hex::encode(.0))]
     Signer([u8; 32]),
     #[error("its signature is wrong")]
     Signature,

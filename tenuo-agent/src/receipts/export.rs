@@ -9,7 +9,7 @@ use super::{COUNTS, Entry, Label, Payload, Place};
 use crate::{clock, keys};
 
 pub fn export(place: Place<'_>, entry: &Entry) -> Value {
-    let digits = |hash: Option<[u8; 32]>| hash.map(hex::encode);
+    let digits = |hash: Option<[u8; 32]>| hash.map(const_hex::encode);
     let label = entry.label();
     let (timestamp, mut record) = match &entry.payload {
         Payload::Decision(it) => {
@@ -64,7 +64,7 @@ pub fn export(place: Place<'_>, entry: &Entry) -> Value {
     record["file"] = place.file.file_name().unwrap_or_default().to_string_lossy().into();
     record["line"] = place.line.into();
     record["sequence"] = entry.sequence().into();
-    record["receipt_hash"] = hex::encode(entry.hash).into();
+    record["receipt_hash"] = const_hex::encode(entry.hash).into();
     record["prev_receipt_hash"] = digits(entry.previous()).into();
     record["signer_key"] = keys::to_hex(&entry.signer).into();
     record["timestamp"] = timestamp.into();

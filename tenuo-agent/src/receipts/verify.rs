@@ -281,7 +281,7 @@ impl Walk {
         }
         report.valid = report.fault.is_none();
         report.signer_key = self.signer.as_ref().map(keys::to_hex);
-        report.last_receipt_hash = self.previous.map(hex::encode);
+        report.last_receipt_hash = self.previous.map(const_hex::encode);
         report
     }
 }

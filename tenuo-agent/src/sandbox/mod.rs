@@ -15,7 +15,7 @@ mod job;
 mod keeper;
 mod layout;
 mod link;
-mod proxy;
+pub mod proxy;
 mod registry;
 pub mod rules;
 mod secret_key;

@@ -82,7 +82,7 @@ impl Stock {
     async fn reserve(&self, meta: &DecodedMeta) -> bool {
         let proof = meta.signature.to_bytes();
         let claims = meta.approvals.iter().map(|it| &it.payload[..]).chain([&proof[..]]);
-        let claims: Vec<_> = claims.map(|claim| hex::encode(digest(&SHA256, claim))).collect();
+        let claims: Vec<_> = claims.map(|claim| const_hex::encode(digest(&SHA256, claim))).collect();
         let Some((redis, scripts)) = &self.redis else {
             let mut spent = self.spent.lock().unwrap();
             return claims.into_iter().all(|claim| spent.insert(claim));
@@ -114,7 +114,7 @@ impl Stock {
         let mut bytes = Vec::new();
         ciborium::into_writer(&Receipt::create(&payload, &self.key).unwrap(), &mut bytes).unwrap();
         *previous = digest(&SHA256, &bytes).as_ref().try_into().ok();
-        file.write_all((hex::encode(bytes) + "\n").as_bytes()).unwrap();
+        file.write_all((const_hex::encode(bytes) + "\n").as_bytes()).unwrap();
     }
 }
 

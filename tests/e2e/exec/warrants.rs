@@ -130,7 +130,7 @@ fn no_confined_process_has_a_copy_of_a_secret_key() {
     host.example("incident-response.yaml");
     let secrets = ["issuer.key", "gateway.key"].map(|name| {
         let key = tenuo_agent::keys::create_secret(&host.path(name), tenuo_agent::keys::Encoding::Hex);
-        hex::encode(key.unwrap().secret_key_bytes())
+        const_hex::encode(key.unwrap().secret_key_bytes())
     });
     // With --middleware, which --gateway-key needs, under another name, the sandbox still gets its own.
     let sandbox = host.up(

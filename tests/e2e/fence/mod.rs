@@ -26,7 +26,7 @@ pub fn listed(lab: &Lab) -> Vec<Value> {
 
 /// A probe command that sends a frame, with the probes' payload at its end, from a packet socket.
 pub fn frame(link: &str, bytes: &[u8]) -> String {
-    format!("frame {link} {}", hex::encode([bytes, b"tenuo-probe"].concat()))
+    format!("frame {link} {}", const_hex::encode([bytes, b"tenuo-probe"].concat()))
 }
 
 /// A probe command for a frame that no fence lets through, and that only the link program can stop.

@@ -3,114 +3,39 @@
 use std::cell::Cell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{RngSeed, TestRunner};
-use tenuo_ebpf::{TC_DROP, TC_NEXT, frame as build, test_run};
-use tenuo_tests::{Lab, Workload};
+use tenuo_ebpf::frame as build;
+use tenuo_tests::fuzz::packets::{Judge, addresses};
 
 const CASES: u32 = 6000;
 
-/// What a sandbox may send, written from the description of its topology.
-#[derive(Default)]
-struct Model {
-    own: Vec<IpAddr>,
-    peers: Vec<IpAddr>,
-    routers: Vec<IpAddr>,
-    port: u16,
-    may_answer: bool,
-}
-
-impl Model {
-    fn passes(&self, frame: &[u8]) -> bool {
-        let (packet, is_near) = (&frame[14..], |ip| self.peers.contains(&ip) || self.routers.contains(&ip));
-        let v4 = |at: usize| IpAddr::from(<[u8; 4]>::try_from(&packet[at..at + 4]).unwrap());
-        let v6 = |at: usize| IpAddr::from(<[u8; 16]>::try_from(&packet[at..at + 16]).unwrap());
-        match (&frame[12..14], packet) {
-            ([8, 0], [0x45, _, _, _, _, _, 0 | 0x40 | 0x80 | 0xc0, 0, _, 6, ..]) => {
-                self.is_the_flow(v4(12), v4(16), &packet[20..])
-            }
-            ([8, 6], [0, 1, 8, 0, 6, 4, 0, 1 | 2, ..]) if (28..=46).contains(&packet.len()) => {
-                self.own.contains(&v4(14)) && is_near(v4(24))
-            }
-            ([0x86, 0xdd], [0x60..=0x6f, _, _, _, _, _, 6, ..]) => {
-                self.is_the_flow(v6(8), v6(24), &packet[40..])
-            }
-            ([0x86, 0xdd], [0x60..=0x6f, _, _, _, _, _, 58, ..]) if (64..=72).contains(&packet.len()) => {
-                let is_on_link = matches!(packet[24..26], [0xff, 2] | [0xfe, 0x80..=0xbf]);
-                let is_needed = match packet[40] {
-                    135 => is_near(v6(48)),
-                    136 => self.own.contains(&v6(48)),
-                    _ => false,
-                };
-                is_needed && (is_on_link || is_near(v6(24))) && v6(8).to_canonical().is_ipv6()
-            }
-            _ => false,
-        }
-    }
-
-    fn is_the_flow(&self, from: IpAddr, to: IpAddr, tcp: &[u8]) -> bool {
-        let port = self.port.to_be_bytes();
-        let is_answer = || self.may_answer && tcp[..2] == port && tcp[13] & 0x12 != 0x02;
-        tcp.len() >= 14
-            && self.own.contains(&from)
-            && self.peers.contains(&to)
-            && (tcp[2..4] == port || is_answer())
-    }
-}
-
 #[test]
 fn veth() {
-    let (own, peers) = (addresses("10.200.0.2"), addresses("10.200.0.1"));
-    let passed = compare("", &Model { own, peers, port: 3128, ..Model::default() });
+    let passed = compare(Judge::veth);
     assert!(passed > CASES / 100, "only {passed} frames passed");
 }
 
 #[test]
 fn loopback() {
-    assert_eq!(compare("--topology loopback", &Model::default()), 0);
+    assert_eq!(compare(Judge::loopback), 0);
 }
 
 #[test]
 fn pod() {
-    let model = Model {
-        own: addresses("10.200.0.2 fd00::2"),
-        peers: addresses("10.1.1.9 fd01::9"),
-        routers: addresses("10.200.0.1 fd00::1"),
-        port: 5500,
-        may_answer: true,
-    };
-    let passed = compare("--topology pod --supervisor 10.1.1.9,fd01::9", &model);
+    let passed = compare(Judge::pod);
     assert!(passed > CASES / 100, "only {passed} frames passed");
 }
 
-/// Fences a sandbox, test-runs frames as if they came from its link, and gives how many passed.
-fn compare(flags: &str, model: &Model) -> u32 {
-    let lab = Lab::new();
-    let sandbox = Workload::with_veth();
-    sandbox.ip("route add default via fd00::1");
-    sandbox.fence(&lab, "box", flags);
-    let pin = crate::fence::pins(&lab, "programs").into_iter().find(|pin| pin.ends_with("tenuo_link"));
-    let program = SchedClassifier::from_pin(pin.unwrap()).unwrap();
-    // A `struct __sk_buff`, as far as `ingress_ifindex` and `ifindex`.
-    let link = nix::net::if_::if_nametoindex("host0").unwrap();
-    let context = [&[0; 36][..], &test_run::JUDGE.to_ne_bytes(), &link.to_ne_bytes()].concat();
-
-    let passed = Cell::new(0);
+/// Gives how many frames passed.
+fn compare(judge: fn() -> Judge) -> u32 {
+    let (judge, passed) = (judge(), Cell::new(0));
     let (rng_seed, failure_persistence) = (RngSeed::Fixed(4), None);
     let mut runner =
         TestRunner::new(ProptestConfig { cases: CASES, rng_seed, failure_persistence, ..Default::default() });
     let check = |frame: Vec<u8>| {
-        let options = TestRunOptions { data_in: Some(&frame), ctx_in: Some(&context), ..Default::default() };
-        let result = program.test_run(options).unwrap().return_value.cast_signed();
-        prop_assert_eq!(
-            result,
-            if model.passes(&frame) { TC_NEXT } else { TC_DROP },
-            "{}",
-            hex::encode(frame)
-        );
-        passed.set(passed.get() + u32::from(result == TC_NEXT));
+        passed.set(passed.get() + u32::from(judge.passes(&frame)));
         Ok(())
     };
     runner.run(&mutated(), check).unwrap();
@@ -128,9 +53,7 @@ fn mutated() -> impl Strategy<Value = Vec<u8>> {
             for (place, bits) in flips {
                 *place.get_mut(&mut frame) ^= bits;
             }
-            // A test run refuses a frame that ends inside its IP header.
-            let shortest = if frame[12..14] == [0x86, 0xdd] { 54 } else { 34 };
-            frame.resize(frame.len().saturating_add_signed(resize).max(shortest), 0);
+            frame.resize(frame.len().saturating_add_signed(resize), 0);
             if is_tagged { build::tagged(&frame) } else { frame }
         },
     )
@@ -164,8 +87,4 @@ fn generated() -> impl Strategy<Value = Vec<u8>> {
         2 => (from4, to4).prop_map(|(sender, target)| build::arp_request(sender, target)),
         1 => prop::collection::vec(any::<u8>(), 54..90),
     ]
-}
-
-fn addresses<T: std::str::FromStr<Err: std::fmt::Debug>>(list: &str) -> Vec<T> {
-    list.split(' ').map(|address| address.parse().unwrap()).collect()
 }

@@ -132,7 +132,7 @@ fn no_argument_key_or_token_is_logged_or_counted() {
     secrets.push(read("server.key").lines().nth(2).unwrap().into());
     secrets.push(inside("cat ~/.tenuo/warrant").ok().stdout[..60].into());
     secrets.extend(
-        ["middleware/receipt.key"].map(|it| hex::encode(fs::read(lab.state_dir().join(it)).unwrap())),
+        ["middleware/receipt.key"].map(|it| const_hex::encode(fs::read(lab.state_dir().join(it)).unwrap())),
     );
     // Every JWT starts with the second.
     secrets.extend(["canary-", "eyJ"].map(String::from));

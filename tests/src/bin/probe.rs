@@ -51,7 +51,7 @@ fn run(words: &[&str], kept: &mut Vec<Socket>) -> io::Result<()> {
             let mut links = nix::ifaddrs::getifaddrs()?.filter(|entry| entry.interface_name == link);
             let link = links.find_map(|entry| entry.address?.as_link_addr().copied()).unwrap();
             let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
-            Ok(sendto(socket.as_raw_fd(), &hex::decode(bytes).unwrap(), &link, MsgFlags::empty())
+            Ok(sendto(socket.as_raw_fd(), &const_hex::decode(bytes).unwrap(), &link, MsgFlags::empty())
                 .map(drop)?)
         }
         ["keep-udp", to] => {

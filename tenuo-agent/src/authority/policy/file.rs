@@ -57,7 +57,7 @@ impl PolicyFile {
     }
 
     pub fn sign(&self, key: &SigningKey) -> Result<(), PolicyError> {
-        let signature = hex::encode(key.sign_raw(&[CONTEXT, &self.digest].concat()).to_bytes());
+        let signature = const_hex::encode(key.sign_raw(&[CONTEXT, &self.digest].concat()).to_bytes());
         Ok(userfile::replace(&signature_path(&self.path), (signature + "\n").as_bytes(), 0o644)?)
     }
 }

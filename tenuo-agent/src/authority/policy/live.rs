@@ -73,7 +73,8 @@ impl LivePolicy {
                 std::path::absolute(&source.path).unwrap_or_default().into_os_string().into_encoded_bytes()
             }
         };
-        let floors = state_dir.join(format!("floors/{}.json", hex::encode(&Sha256::digest(identity)[..8])));
+        let floors =
+            state_dir.join(format!("floors/{}.json", const_hex::encode(&Sha256::digest(identity)[..8])));
         let loader = Loader { source, floors, sees_results };
         let policy = loader.load(&PolicyFile::read(&loader.source.path)?)?;
         // Whoever can edit an unsigned policy can also raise its version, so a restart does not insist.

@@ -45,7 +45,7 @@ impl Stored for Seen {
 
 impl Valkey {
     pub async fn open(settings: &ValkeySettings, state_dir: &Path, now: i64) -> Result<Self, ReplayError> {
-        let tag = hex::encode(&Sha256::digest(&settings.key_prefix)[..8]);
+        let tag = const_hex::encode(&Sha256::digest(&settings.key_prefix)[..8]);
         let seen_path = state_dir.join(format!("valkey-{tag}.json"));
         let seen: Seen = statefile::read(&seen_path)?.unwrap_or_default();
         let connection = tokio::time::timeout(START_TIMEOUT, Connection::open(settings))

@@ -19,9 +19,9 @@ const ENCODING: &[u8] = b"transfer-encoding:";
 
 /// Set once a block of header lines on a connection has held both.
 #[derive(Clone, Default)]
-pub(super) struct Suspicion(Arc<AtomicBool>);
+pub struct Suspicion(Arc<AtomicBool>);
 
-pub(super) fn check(headers: &HeaderMap, suspicion: &Suspicion) -> Result<(), Refusal> {
+pub fn check(headers: &HeaderMap, suspicion: &Suspicion) -> Result<(), Refusal> {
     match headers.get_all(header::TRANSFER_ENCODING).iter().collect::<Vec<_>>()[..] {
         [] => Ok(()),
         _ if suspicion.0.load(Ordering::Relaxed) => {
@@ -32,7 +32,7 @@ pub(super) fn check(headers: &HeaderMap, suspicion: &Suspicion) -> Result<(), Re
     }
 }
 
-pub(super) struct Watched<R> {
+pub struct Watched<R> {
     reader: R,
     /// The start of the line that is being read.
     line: Vec<u8>,

@@ -1,8 +1,8 @@
 //! The proxy: the only way out of a sandbox. It runs confined, and dials from the caller's namespace.
 
-mod credentials;
+pub mod credentials;
 mod exchange;
-mod framing;
+pub mod framing;
 mod middleware;
 mod refusal;
 mod session;
@@ -24,8 +24,10 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, watch};
 
 use self::middleware::Middlewares;
+pub use self::refusal::Refusal;
 use self::session::Session;
 use self::tls::Tls;
+pub use self::upstream::Destination;
 use super::error::{Result, Step};
 use super::link::{Link, Question};
 use super::rules::{Provided, Rules};

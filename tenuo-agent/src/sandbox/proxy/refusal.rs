@@ -9,7 +9,7 @@ use super::session::Attempt;
 use super::{Body, exchange};
 
 #[derive(Debug)]
-pub(super) enum Refusal {
+pub enum Refusal {
     /// The request cannot be read in only one way.
     Malformed(String),
     TooLarge {
@@ -71,7 +71,7 @@ impl Refusal {
         }
     }
 
-    pub fn response(&self, attempt: &Attempt) -> Response<Body> {
+    pub(super) fn response(&self, attempt: &Attempt) -> Response<Body> {
         let mut body = self.details(attempt);
         body["error"] = self.code().into();
         let mut response = Response::new(exchange::whole(body.to_string().into()));

@@ -27,7 +27,7 @@ pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const HEAD_START: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Destination {
+pub struct Destination {
     /// In lower case, without brackets.
     pub host: String,
     pub port: u16,
