@@ -3,6 +3,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
@@ -89,10 +90,24 @@ impl Lab {
             .env("TENUO_PIN_DIR", self.pin_dir());
         command
     }
+
+    fn is_agent_running(&self) -> bool {
+        let is_ours = |process: procfs::process::Process| {
+            let pins = || process.environ().ok()?.remove(OsStr::new("TENUO_PIN_DIR"));
+            process.exe().is_ok_and(|exe| exe.ends_with("tenuo-agent"))
+                && pins() == Some(self.pin_dir().into())
+        };
+        procfs::process::all_processes().into_iter().flatten().flatten().any(is_ours)
+    }
 }
 
 impl Drop for Lab {
     fn drop(&mut self) {
+        // The keeper of a killed `exec` is still cleaning up, and would make the pin folder again.
+        let deadline = Instant::now() + Duration::from_secs(20);
+        while self.is_agent_running() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(10));
+        }
         // Unmounting releases every pin. It fails only if the test has unmounted it already.
         let _ = umount2(&self.path("bpf"), MntFlags::MNT_DETACH);
     }
