@@ -2,6 +2,7 @@
 //!
 //! A key is 32 raw bytes, 64 hex digits, base64 or PEM. No error shows any part of a key.
 
+use std::borrow::Cow;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -31,6 +32,10 @@ pub enum KeyError {
 pub enum InvalidKey {
     #[error("expected an Ed25519 key as 64 hex digits, 32 raw bytes, base64 or PEM")]
     Form,
+    #[error("it is empty; check the command that was to write it")]
+    Empty,
+    #[error("it is neither 32 raw bytes nor text; save a key in hex, base64 or PEM as UTF-8")]
+    NotText,
     #[error("the key has {0} hex digits instead of 64; check that it was copied whole")]
     HexLength(usize),
     #[error("this is not a valid Ed25519 public key; check that it is not the secret one")]
@@ -146,15 +151,15 @@ fn decode_secret(bytes: &[u8]) -> Result<SigningKey, InvalidKey> {
         return Err(InvalidKey::Public);
     }
     if text.contains("-----BEGIN") {
-        return SigningKey::from_pem(&pem_block(text)).map_err(|_| InvalidKey::Pem);
+        return SigningKey::from_pem(&pem_block(&text)).map_err(|_| InvalidKey::Pem);
     }
-    Ok(SigningKey::from_bytes(&text_bytes(text)?))
+    Ok(SigningKey::from_bytes(&text_bytes(&text)?))
 }
 
 fn decode_public(bytes: &[u8]) -> Result<PublicKey, InvalidKey> {
     match raw_bytes(bytes) {
         Some(raw) => PublicKey::from_bytes(raw).map_err(|_| InvalidKey::NotAPoint),
-        None => parse_public(as_text(bytes)?),
+        None => parse_public(&as_text(bytes)?),
     }
 }
 
@@ -163,13 +168,14 @@ fn raw_bytes(bytes: &[u8]) -> Option<&[u8; 32]> {
     bytes.try_into().ok().filter(|_| !bytes.trim_ascii().iter().all(u8::is_ascii_hexdigit))
 }
 
-fn as_text(bytes: &[u8]) -> Result<&str, InvalidKey> {
-    Ok(userfile::as_text(Path::new(""), bytes).map_err(|_| InvalidKey::Form)?.trim())
+fn as_text(bytes: &[u8]) -> Result<Cow<'_, str>, InvalidKey> {
+    let text = userfile::as_text(Path::new(""), bytes).map_err(|_| InvalidKey::NotText)?;
+    if text.trim().is_empty() { Err(InvalidKey::Empty) } else { Ok(text) }
 }
 
 fn text_bytes(text: &str) -> Result<[u8; 32], InvalidKey> {
     let compact: String = text.split_whitespace().collect();
-    let digits = compact.strip_prefix("0x").unwrap_or(&compact);
+    let digits = compact.strip_prefix("0x").or(compact.strip_prefix("0X")).unwrap_or(&compact);
     let bytes = if !digits.is_empty() && digits.bytes().all(|b| b.is_ascii_hexdigit()) {
         const_hex::decode(digits)
             .ok()
@@ -206,7 +212,7 @@ fn looks_secret(path: &Path) -> bool {
 /// Makes a file that appears whole or not at all, and replaces none.
 fn create(path: &Path, bytes: &[u8], mode: u32) -> Result<(), KeyError> {
     let write = || {
-        let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let dir = userfile::folder_of(path);
         DirBuilder::new().recursive(true).mode(if mode == 0o600 { 0o700 } else { 0o755 }).create(dir)?;
         let mut file = tempfile::NamedTempFile::new_in(dir)?;
         file.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
@@ -256,7 +262,7 @@ mod tests {
         assert_eq!(parse_public(&secret.to_pem()), Err(InvalidKey::Secret));
         assert_eq!(decode_secret(secret.public_key().to_pem().as_bytes()).unwrap_err(), InvalidKey::Public);
         assert_eq!(decode_secret(&[b'a'; 32]).unwrap_err(), InvalidKey::HexLength(32));
-        assert_eq!(decode_secret(b"").unwrap_err(), InvalidKey::Form);
+        assert_eq!(decode_secret(b"").unwrap_err(), InvalidKey::Empty);
     }
 
     #[test]

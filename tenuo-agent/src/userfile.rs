@@ -1,5 +1,6 @@
 //! Reads and replaces the files that users keep: policies, keys, warrants and configuration.
 
+use std::borrow::Cow;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -29,21 +30,40 @@ pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>, FileError> {
     Ok(bytes)
 }
 
-/// Reads a text file of at most `limit` bytes, without its byte order mark.
+/// Reads a text file of at most `limit` bytes.
 pub fn read_text(path: &Path, limit: u64) -> Result<String, FileError> {
-    as_text(path, &read(path, limit)?).map(str::to_owned)
+    as_text(path, &read(path, limit)?).map(Cow::into_owned)
 }
 
-/// The text in `bytes`, which came from `path`, without its byte order mark.
-pub fn as_text<'a>(path: &Path, bytes: &'a [u8]) -> Result<&'a str, FileError> {
-    let text = str::from_utf8(bytes).map_err(|_| FileError::NotText { path: path.into() })?;
-    Ok(text.trim_start_matches('\u{feff}'))
+/// The text in `bytes`, which came from `path`: UTF-8, or the UTF-16 that a byte order mark announces.
+pub fn as_text<'a>(path: &Path, bytes: &'a [u8]) -> Result<Cow<'a, str>, FileError> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // UTF-16 without its mark is mostly valid UTF-8, with every other character a NUL.
+    if is_malformed || text.contains('\0') {
+        return Err(FileError::NotText { path: path.into() });
+    }
+    Ok(text)
+}
+
+/// A JSON error, with the character at which the syntax went wrong, since a pasted one may be hard to see.
+pub fn json_complaint(text: &str, error: &serde_json::Error) -> String {
+    let line = text.split('\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let found = line[line.floor_char_boundary(error.column().saturating_sub(1))..].chars().next();
+    match found.filter(|_| error.is_syntax()) {
+        Some(found) => format!("{error}, which has {found:?}"),
+        None => error.to_string(),
+    }
+}
+
+/// The folder that holds `path`.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 /// Replaces a file so that a reader, also after a crash, sees all of the old or all of the new.
 pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<(), FileError> {
     let write = || {
-        let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let dir = folder_of(path);
         fs::create_dir_all(dir)?;
         let mut file = tempfile::NamedTempFile::new_in(dir)?;
         file.as_file().set_permissions(Permissions::from_mode(mode))?;

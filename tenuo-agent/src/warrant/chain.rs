@@ -21,7 +21,9 @@ pub enum ChainError {
     File(#[from] FileError),
     #[error("{path} does not hold a usable warrant")]
     Content { path: PathBuf, source: Box<ChainError> },
-    #[error("this is not a warrant chain in base64, PEM or CBOR, or it was cut or changed after signing")]
+    #[error(
+        "this is not a warrant chain (base64 or PEM in UTF-8, or CBOR), or it was cut or changed after signing"
+    )]
     Malformed,
     #[error("the chain is larger than the 64 KiB that a call can carry; grant less, or use fewer links")]
     TooLarge,

@@ -33,8 +33,11 @@ impl PolicyFile {
     }
 
     pub fn document(&self) -> Result<Document, PolicyError> {
-        serde_json::from_str(userfile::as_text(&self.path, &self.bytes)?)
-            .map_err(|source| PolicyError::Syntax { path: self.path.clone(), source })
+        let text = userfile::as_text(&self.path, &self.bytes)?;
+        serde_json::from_str(&text).map_err(|error| PolicyError::Syntax {
+            path: self.path.clone(),
+            source: serde::de::Error::custom(userfile::json_complaint(&text, &error)),
+        })
     }
 
     pub fn policy(&self, now: i64) -> Result<Policy, PolicyError> {
@@ -46,8 +49,9 @@ impl PolicyFile {
         if !path.exists() {
             return Err(PolicyError::Unsigned(path));
         }
-        let digits = const_hex::decode_to_array(userfile::read_text(&path, 1024)?.trim());
-        let signature = digits.ok().and_then(|bytes| Signature::from_bytes(&bytes).ok());
+        let digits = userfile::read_text(&path, 1024)?.split_whitespace().collect::<String>();
+        let signature =
+            const_hex::decode_to_array(digits).ok().and_then(|bytes| Signature::from_bytes(&bytes).ok());
         // tenuo-openshell has signed the file's hash, and before that the file. No policy is as short
         // as a hash, so neither signature can pass for the other.
         let covers = |signed: &[u8]| {

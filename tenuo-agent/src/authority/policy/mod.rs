@@ -38,7 +38,7 @@ pub enum PolicyError {
     #[error("the policy is not signed; `tenuo-agent policy sign` writes {0}")]
     Unsigned(PathBuf),
     #[error(
-        "{0} is not the signing key's signature of this policy: either this is another key than the one that signed it, or the policy has changed; check the key first, and only then review the policy and run `tenuo-agent policy sign`"
+        "{0} is not the signing key's signature of this policy: either this is another key than the one that signed it, or the policy has changed, if only in its line ends or encoding; check the key first, and only then review the policy and run `tenuo-agent policy sign`"
     )]
     Signature(PathBuf),
     #[error("{place}: {problem}")]
