@@ -20,3 +20,5 @@ mod operations;
 mod preflight;
 mod proof;
 mod real_openshell;
+mod saved;
+mod stored;

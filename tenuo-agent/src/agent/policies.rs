@@ -156,7 +156,10 @@ impl Follower {
         };
         let last = self.last.as_ref().filter(|last| last.is_trusted).map(|last| last.part.clone());
         let open_file = shared.state_dir.join(format!("agent/open-policies/{id}.json"));
-        let last = last.or_else(|| statefile::read(&open_file).ok().flatten());
+        // The file is there only for an open policy, so one that cannot be read still says that much.
+        let unread =
+            |error| PolicyPart { verdict: Verdict::Open, source: error_chain(&error).0, audit: None };
+        let last = last.or_else(|| statefile::read(&open_file).unwrap_or_else(|error| Some(unread(error))));
         let was = last.clone();
         let fetch = async {
             if self.last.is_none() && name.is_none() {

@@ -13,7 +13,8 @@ use crate::discovery::Runtime;
 use crate::fence::{Counters, Mode, Origin, Record, Unfenced};
 use crate::proof::{Claims, Verdict};
 use crate::sandbox_id::SandboxId;
-use crate::statefile::{self, StateError};
+use crate::statefile::{self, StateError, Stored};
+use crate::userfile::FileError;
 
 const FILE: &str = "status.json";
 const LOCK: &str = "agent.lock";
@@ -108,13 +109,18 @@ impl Row {
     }
 }
 
+impl Stored for Status {
+    const FORMAT: &str = "tenuo-agent.status.v1";
+}
+
 impl Status {
     /// What the agent of this state folder last reported; `None` if none runs, or it has not reported yet.
     pub fn of_running_agent(state_dir: &Path) -> io::Result<Option<Self>> {
         let read = || match File::open(state_dir.join(LOCK))?.try_lock_shared() {
-            Err(TryLockError::WouldBlock) => {
-                Ok(Some(serde_json::from_slice(&fs::read(state_dir.join(FILE))?)?))
-            }
+            Err(TryLockError::WouldBlock) => match statefile::read(&state_dir.join(FILE)) {
+                Err(StateError::File(FileError::Read { source, .. })) => Err(source),
+                status => status.map_err(io::Error::other),
+            },
             result => result.map(|()| None).map_err(io::Error::from),
         };
         read().or_else(
@@ -125,7 +131,7 @@ impl Status {
     /// It is worth nothing after a crash, so it is not synced.
     pub(super) fn store(&self, state_dir: &Path) -> io::Result<()> {
         let new = state_dir.join(FILE).with_extension("new");
-        fs::write(&new, serde_json::to_vec(self)?)?;
+        fs::write(&new, statefile::to_json(self)?)?;
         fs::set_permissions(&new, fs::Permissions::from_mode(0o640))?;
         fs::rename(new, state_dir.join(FILE))
     }

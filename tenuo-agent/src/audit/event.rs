@@ -14,7 +14,7 @@ pub const OPENSHELL: &str = "openshell";
 pub static HOSTNAME: LazyLock<String> =
     LazyLock::new(|| nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into());
 const PRODUCT: &str = "tenuo-agent";
-const FORMAT: &str = "1";
+pub const FORMAT: &str = "1";
 /// The most characters that are kept of any text that a sandbox chose.
 const MAX_TEXT: usize = 512;
 

@@ -3,7 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::io::{self, BufReader, Seek, SeekFrom};
+use std::sync::Once;
 
+use super::event::FORMAT;
 use super::lines::Lines;
 use super::log::{Identity, Log, Segment};
 use super::read::Line;
@@ -39,6 +41,13 @@ impl Stream {
                 *offset = *start + lines.position();
                 let parse = |json: String| Some(Line { event: serde_json::from_str(&json).ok()?, json });
                 match String::from_utf8(bytes).ok().and_then(parse) {
+                    Some(line) if line.event.metadata.log_version.as_ref().is_some_and(|it| it != FORMAT) => {
+                        static WARNED: Once = Once::new();
+                        WARNED.call_once(|| {
+                            tracing::warn!("events of a newer tenuo-agent are left out; upgrade this one")
+                        });
+                        *damaged += 1;
+                    }
                     Some(line) => return Ok(Some(line)),
                     None => *damaged += 1,
                 }

@@ -9,7 +9,7 @@ pub mod policy;
 mod rate;
 mod reason;
 mod regexes;
-mod replay;
+pub mod replay;
 mod results;
 mod screen;
 #[cfg(test)]

@@ -41,8 +41,10 @@ pub enum Error {
         tenuo_ebpf::MAX_SANDBOXES
     )]
     Full,
-    #[error("the fence's records have format {0}, which is newer than this tenuo-agent; upgrade it")]
+    #[error("the fence's records have format {0}, from a newer tenuo-agent; upgrade this one")]
     NewerRecord(u64),
+    #[error("{0} holds the fences of a newer tenuo-agent; upgrade this one")]
+    NewerLayout(PathBuf),
     #[error("this needs root, so run it with sudo (cannot {action})")]
     Privilege { action: String, source: Box<dyn StdError + Send + Sync> },
     #[error("cannot {action}")]

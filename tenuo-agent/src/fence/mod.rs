@@ -57,14 +57,14 @@ impl Fences {
 
     /// Opens the pin folder if anything was ever fenced there. It changes nothing otherwise.
     pub fn open_existing(pin_dir: &Path) -> Result<Option<Self>> {
-        let dir = pin_dir.join(tenuo_ebpf::LAYOUT);
+        let dir = layout_dir(pin_dir)?;
         let exists = dir.try_exists().context(|| format!("open {}", dir.display()))?;
         exists.then(|| Self::open(pin_dir)).transpose()
     }
 
     /// As [`Self::open`], with another build of the programs.
     pub fn open_with(pin_dir: &Path, object: &'static [u8]) -> Result<Self> {
-        let dir = pin_dir.join(tenuo_ebpf::LAYOUT);
+        let dir = layout_dir(pin_dir)?;
         require_bpffs(pin_dir)?;
         make_dir(&dir)?;
         let _lock = lock(&dir)?;
@@ -110,6 +110,15 @@ impl Fences {
         }
         let programs = Programs::open(&self.dir, self.object, &self.maps)?;
         Ok(self.programs.get_or_init(|| programs))
+    }
+}
+
+/// The folder of this layout. Beside a later one, its fences would seem to be missing.
+fn layout_dir(pin_dir: &Path) -> Result<PathBuf> {
+    let version = |name: &str| name.strip_prefix('v')?.parse::<u32>().ok();
+    match names_in(pin_dir).find(|name| version(name) > version(tenuo_ebpf::LAYOUT)) {
+        Some(newer) => Err(Error::NewerLayout(pin_dir.join(newer))),
+        None => Ok(pin_dir.join(tenuo_ebpf::LAYOUT)),
     }
 }
 

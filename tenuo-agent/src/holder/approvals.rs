@@ -12,6 +12,7 @@ use tenuo::{ApprovalRequest, Warrant, meta_envelope};
 
 use super::{Pending, now};
 use crate::keys;
+use crate::text::Printable;
 use crate::userfile::{self, FileError};
 use crate::warrant::{Chain, token};
 
@@ -26,7 +27,9 @@ pub struct Approvals {
 
 #[derive(Debug, thiserror::Error)]
 pub enum ApprovalError {
-    #[error("this is not a signed approval, or it was cut or changed after signing")]
+    #[error(
+        "this is not a signed approval (base64 in UTF-8, or CBOR), or it was cut or changed after signing"
+    )]
     Malformed,
     #[error("the approval has expired; approve the call again")]
     Expired,
@@ -144,8 +147,10 @@ impl Approvals {
 
     fn records(&self) -> Vec<(PathBuf, Pending)> {
         let read = |path: PathBuf| {
-            let record = serde_json::from_slice(&userfile::read(&path, MAX_FILE_BYTES).ok()?).ok()?;
-            Some((path, record))
+            let record = serde_json::from_slice(&userfile::read(&path, MAX_FILE_BYTES).ok()?);
+            let skip =
+                |error: &_| tracing::warn!("skipping {}: {}", Printable(path.display()), Printable(error));
+            Some((path.clone(), record.inspect_err(skip).ok()?))
         };
         self.list("pending", "json").into_iter().filter_map(read).collect()
     }

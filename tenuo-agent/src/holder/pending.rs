@@ -2,19 +2,21 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Value, json};
 use tenuo::ApprovalRequest;
 
 use crate::text::Printable;
 use crate::warrant::Chain;
 
+const VERSION: u32 = 1;
+
 /// A sandbox writes this, so an approver believes only what `request` and `warrant` prove together.
 ///
 /// It is tenuo-openshell's record, with `version` and `approved_by` added.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pending {
-    #[serde(default)]
+    #[serde(default, deserialize_with = "known_version")]
     pub version: u32,
     pub request_hash: String,
     pub tool: String,
@@ -30,7 +32,7 @@ pub struct Pending {
 impl Pending {
     pub(super) fn new(request: ApprovalRequest, chain: &Chain) -> Self {
         Self {
-            version: 1,
+            version: VERSION,
             request_hash: const_hex::encode(request.request_hash),
             tool: request.tool.clone(),
             arguments: json!(request.args),
@@ -44,6 +46,11 @@ impl Pending {
     pub fn is_approved(&self) -> bool {
         self.approved_by.len() >= self.request.min_approvals as usize
     }
+}
+
+fn known_version<'de, D: Deserializer<'de>>(number: D) -> Result<u32, D::Error> {
+    let version = Some(u32::deserialize(number)?).filter(|version| *version <= VERSION);
+    version.ok_or_else(|| de::Error::custom("upgrade this program to read the record of a newer tenuo-agent"))
 }
 
 impl fmt::Display for Pending {

@@ -35,6 +35,7 @@ pub type InForce = Arc<Vec<Arc<Proof>>>;
 
 #[derive(Serialize, Deserialize)]
 struct Lease {
+    format: String,
     /// SHA-256 of the list.
     list: String,
     issued_ms: i64,
@@ -97,7 +98,12 @@ async fn publish_to(
         }
         let issued_ms = chrono::Utc::now().timestamp_millis();
         let signature = node.sign(&lease_text(prefix, &digest, issued_ms));
-        let lease = serde_json::to_string(&Lease { list: digest.clone(), issued_ms, signature })?;
+        let lease = serde_json::to_string(&Lease {
+            format: FORMAT.into(),
+            list: digest.clone(),
+            issued_ms,
+            signature,
+        })?;
         writes.pset_ex(at("lease"), lease, LEASE_TTL_MS).exec_async(&mut store).await?;
         (written, last_list) = (hashes.into_iter().collect(), digest);
         trouble.report(Ok(()));
@@ -126,7 +132,11 @@ struct Follower {
 
 impl Follower {
     async fn poll(&mut self) -> Result<(), Failure> {
-        let lease: Lease = serde_json::from_str(&self.get("lease").await?)?;
+        let lease = self.get("lease").await?;
+        if crate::statefile::newer_format(&lease, FORMAT).is_some() {
+            return Err("its lease is from a newer tenuo-agent; upgrade this one".into());
+        }
+        let lease: Lease = serde_json::from_str(&lease)?;
         // An old lease must not extend itself. A node whose clock was set back is heard again in time.
         let now = chrono::Utc::now().timestamp_millis();
         if lease.issued_ms <= self.issued_ms && self.issued_ms <= now + MAX_SKEW_MS {

@@ -50,7 +50,7 @@ pub struct Seal {
 pub enum Invalid {
     #[error("it is not a proof: {0}")]
     Form(#[from] serde_json::Error),
-    #[error("its format is {0:?}, and this tenuo-agent reads {FORMAT}; upgrade it")]
+    #[error("its format is {0:?}, not {FORMAT}; if a newer tenuo-agent made it, upgrade this one")]
     Format(String),
     #[error("its claims were changed after it was signed")]
     Altered,

@@ -90,11 +90,17 @@ pub enum BadEntry {
     Form,
     #[error("its signature or content is not valid")]
     Signature,
+    #[error("its format is that of a newer tenuo-agent; upgrade this one")]
+    Newer,
 }
 
 impl Entry {
     /// Verifies a line: hex, base64, or the `{"receipt": hex}` that Tenuo's SDKs write.
     pub fn read(line: &[u8]) -> Result<Self, BadEntry> {
+        Some(Self::verify(line)?).filter(|it| !Label::is_newer(it.authorizer_id())).ok_or(BadEntry::Newer)
+    }
+
+    fn verify(line: &[u8]) -> Result<Self, BadEntry> {
         #[derive(Deserialize)]
         struct Wrapped {
             receipt: String,
@@ -105,11 +111,17 @@ impl Entry {
             const_hex::decode(text).or_else(|_| BASE64_STANDARD.decode(text)).or(Err(BadEntry::Form))?;
         let hash = Sha256::digest(&bytes).into();
         if let Some(receipt) = whole::<Receipt>(&bytes) {
+            if receipt.receipt_version > RECEIPT_VERSION {
+                return Err(BadEntry::Newer);
+            }
             let payload = receipt.verify_signature().or(Err(BadEntry::Signature))?;
             return Ok(Self { payload: Payload::Decision(payload), signer: receipt.signer_key, hash });
         }
-        let receipt =
-            whole::<ResultReceipt>(&bytes).filter(|it| it.kind == RESULT_KIND).ok_or(BadEntry::Form)?;
+        let receipt = whole::<ResultReceipt>(&bytes).ok_or(BadEntry::Form)?;
+        if receipt.kind != RESULT_KIND {
+            let is_newer = receipt.kind.starts_with(RESULT_KIND.trim_end_matches('1'));
+            return Err(if is_newer { BadEntry::Newer } else { BadEntry::Form });
+        }
         let signed = receipt.signer_key.verify(&result_preimage(&receipt.payload), &receipt.signature);
         let payload = whole::<ResultPayload>(&receipt.payload).filter(|it| signed.is_ok() && it.version == 1);
         Ok(Self {
@@ -127,10 +139,14 @@ impl Entry {
     }
 
     pub fn label(&self) -> Label {
-        Label::read(match &self.payload {
+        Label::read(self.authorizer_id())
+    }
+
+    fn authorizer_id(&self) -> &str {
+        match &self.payload {
             Payload::Decision(payload) => payload.authorizer_id.as_deref().unwrap_or_default(),
             Payload::Result(payload) => &payload.authorizer_id,
-        })
+        }
     }
 
     pub fn sequence(&self) -> Option<u64> {

@@ -42,6 +42,12 @@ impl Label {
         if authorizer_id.starts_with(PREFIX) { Self(authorizer_id.into()) } else { Self::default() }
     }
 
+    /// Whether a later version of this program wrote the id, so that its names may mean something else.
+    pub(super) fn is_newer(authorizer_id: &str) -> bool {
+        let version = authorizer_id.strip_prefix("tenuo-agent/").and_then(|rest| rest.split_once('?'));
+        version.is_some_and(|(version, _)| version.parse().is_ok_and(|version: u32| version > 1))
+    }
+
     pub fn get(&self, name: &str) -> Option<String> {
         self.pairs().find(|(key, _)| key == name).map(|(_, value)| value)
     }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tenuo::SigningKey;
 
 use super::checkpoint::Checkpoint;
-use super::entry::{Entry, Hash, MAX_LINE_BYTES, Payload, Signer, is_torn};
+use super::entry::{BadEntry, Entry, Hash, MAX_LINE_BYTES, Payload, Signer, is_torn};
 use super::{Label, ReceiptError, files};
 use crate::statefile::{self, folder_of, open_to_append, write_error};
 use crate::{keys, userfile};
@@ -175,7 +175,10 @@ fn last_rotated(log: &Path) -> Result<Option<Entry>, ReceiptError> {
 fn last_entry(file: &File, path: &Path) -> Result<Option<Entry>, ReceiptError> {
     let (_, end) = read_end(file).map_err(files::read_error(path))?;
     let line = end.trim_ascii().rsplit(|&b| b == b'\n').next().filter(|line| !line.is_empty());
-    line.map(|line| Entry::read(line).or(Err(ReceiptError::BadTail(path.into())))).transpose()
+    line.map(Entry::read).transpose().map_err(|bad| match bad {
+        BadEntry::Newer => ReceiptError::Newer(path.into()),
+        _ => ReceiptError::BadTail(path.into()),
+    })
 }
 
 /// Removes whatever follows the last newline.

@@ -46,6 +46,8 @@ pub enum ReceiptError {
         "the last line of {0} is not a receipt; move the log aside, and look at it with `receipts verify`"
     )]
     BadTail(PathBuf),
+    #[error("a newer tenuo-agent wrote {0}; upgrade this one, or start a new --receipt-log")]
+    Newer(PathBuf),
     #[error("{0} is signed by another key; give that key as --receipt-key, or start a new --receipt-log")]
     OtherKey(PathBuf),
     #[error("{0} cannot be kept on disk; check that its folder exists and its disk works")]

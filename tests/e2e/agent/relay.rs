@@ -3,16 +3,9 @@
 use nix::sys::signal::Signal;
 use tenuo_tests::{Agent, Background, Caller, Lab, Run, Workload, tools};
 
-const UNPROVEN: &str = "tenuo_path_unproven";
+use super::valkey;
 
-fn valkey(lab: &Lab) -> Background {
-    let mut server = lab
-        .command(tools::installed("valkey/bin/valkey-server"))
-        .args(["--bind", "127.0.0.1", "--save", ""])
-        .start();
-    server.wait_for("Ready to accept");
-    server
-}
+const UNPROVEN: &str = "tenuo_path_unproven";
 
 fn replica(lab: &Lab, node_key: &str) -> Background {
     let flags = format!(

@@ -70,13 +70,3 @@ fn verify_takes_only_a_fresh_unaltered_proof_from_the_given_key() {
         assert!(ran.stdout.contains(problem), "{problem}: {ran}");
     }
 }
-
-#[test]
-fn a_proof_of_format_1_still_verifies() {
-    let lab = Lab::new();
-    let mut verify = lab.agent("verify proof.json --key node.pub --max-age 1000years --format json");
-    let verified =
-        verify.current_dir(tenuo_tests::tools::repo("tests/e2e/proof/v1")).run().expect_status(1).json();
-    assert_eq!((&verified["valid"], &verified["sandbox"]), (&true.into(), &"build-7".into()));
-    assert_eq!(verified["policy"]["audit"]["findings"][0]["cause"], "not_selected");
-}

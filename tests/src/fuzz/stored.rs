@@ -23,7 +23,7 @@ pub const TARGET: Target = Target {
     start,
 };
 
-const PROOF: &str = "tests/e2e/proof/v1";
+const PROOF: &str = "tests/fixtures/stored/0.1.0";
 const ENTRIES: u64 = 2;
 
 fn key() -> SigningKey {
@@ -63,7 +63,7 @@ fn start() -> Check {
     let [log, checkpoint] = original();
     let dir = TempDir::new().unwrap();
     let node = NodeKey::open(dir.path()).unwrap();
-    let signer = [keys::parse_public(&repo_text(&format!("{PROOF}/node.pub"))).unwrap()];
+    let signer = [keys::parse_public(&repo_text(&format!("{PROOF}/state/node.pub"))).unwrap()];
     let genuine = Proof::verify(&repo_text(&format!("{PROOF}/proof.json")), Some(&signer)).unwrap();
     Box::new(move |input| {
         let Some((kind, bytes)) = input.split_first() else { return false };

@@ -6,7 +6,10 @@
 -- became usable, and how long to keep it.
 -- Returns the verdict (0 spent, -1 unknown, n if claim n is a replay), id, count and time of the last loss.
 local now, seen_id, seen_count = tonumber(ARGV[1]), ARGV[2], tonumber(ARGV[3])
-local record = redis.call('HMGET', KEYS[1], 'id', 'born', 'count', 'lost', 'evicted')
+local record = redis.call('HMGET', KEYS[1], 'id', 'born', 'count', 'lost', 'evicted', 'format')
+if record[6] and record[6] ~= '1' then
+  return redis.error_reply('ERR a newer tenuo-agent uses this store; upgrade this one')
+end
 local id, born, count, lost = record[1], tonumber(record[2]), tonumber(record[3]), tonumber(record[4])
 if not id then
   id, born, count, lost = ARGV[4], now, 0, 0
