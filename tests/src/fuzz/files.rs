@@ -39,6 +39,8 @@ fn seeds() -> Vec<Vec<u8>> {
         "e": {"url_pattern": "https://*.a.test/*"}, "f": {"exact": [1.5]}}}"#;
     vec![
         seed(0, policy.replace("mcp.example.com", "[fd00::1]")),
+        seed(0, policy.replace("mcp.", "%2a.")),
+        seed(0, policy.replace(".com", "。")),
         seed(0, policy),
         seed(1, repo_text("policies/incident-response.warrant.json")),
         seed(1, kinds),

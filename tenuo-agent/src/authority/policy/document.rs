@@ -156,13 +156,14 @@ impl TryFrom<WrittenDestination> for Destination {
     fn try_from(WrittenDestination { host, port, path, tools }: WrittenDestination) -> Result<Self, String> {
         let host = match (bare_host(host.trim()).parse::<std::net::Ipv6Addr>(), bare_host(host.trim())) {
             (Ok(address), _) => address.to_string(),
-            (_, name) => {
-                Host::parse(name).ok().filter(|_| !name.contains('*')).map(|it| it.to_string()).ok_or(
-                    format!(
-                        "{host:?} is not a host: write one name or address, with no scheme, port or wildcard"
-                    ),
-                )?
-            }
+            // Parsing may turn an escape or a full-width sign into `*` or a final dot.
+            (_, name) => Host::parse(name)
+                .ok()
+                .map(|parsed| bare_host(&parsed.to_string()).to_owned())
+                .filter(|name| !name.is_empty() && !name.contains('*'))
+                .ok_or(format!(
+                    "{host:?} is not a host: write one name or address, with no scheme, port or wildcard"
+                ))?,
         };
         let Some(path) = path.as_deref().map(str::trim) else {
             return Err(format!(
