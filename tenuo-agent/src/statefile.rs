@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
-pub use crate::userfile::folder_of;
-use crate::userfile::{self, FileError};
+use crate::userfile::{self, FileError, folder_of};
 
 const MAX_BYTES: u64 = 64 << 20;
 

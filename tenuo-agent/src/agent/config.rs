@@ -199,7 +199,7 @@ impl Config {
             path: path.into(),
             message: config_line::without_passwords(&error.to_string()),
         })?;
-        config.anchor(crate::statefile::folder_of(path));
+        config.anchor(userfile::folder_of(path));
         Ok(Self { path: Some(path.into()), ..config })
     }
 

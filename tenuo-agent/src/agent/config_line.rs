@@ -5,7 +5,7 @@ use std::path::Path;
 use regex::{Captures, Regex};
 use toml::de::DeTable;
 
-use crate::statefile::folder_of;
+use crate::userfile::folder_of;
 
 /// The line, under the top-level `key`, that names the file of which `complaint` speaks; or else `key`'s own.
 pub fn find(path: &Path, text: &str, key: &str, complaint: &str) -> Option<usize> {

@@ -19,8 +19,8 @@ use crate::fence::Mode;
 use crate::middleware::{self, Server};
 use crate::proof::store::Store;
 use crate::proof::{Intake, Proof};
-use crate::statefile::folder_of;
 use crate::text::Trouble;
+use crate::userfile::folder_of;
 use crate::{audit, keys};
 
 type Failure = Box<dyn Error + Send + Sync>;

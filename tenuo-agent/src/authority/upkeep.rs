@@ -17,8 +17,8 @@ use super::Authority;
 use super::policy::signature_path;
 use crate::clock::unix_now;
 use crate::receipts::ReceiptError;
-use crate::statefile::folder_of;
 use crate::text::error_chain;
+use crate::userfile::folder_of;
 
 const TICK: Duration = Duration::from_secs(1);
 const TICKS_PER_CHECKPOINT: u64 = 10;

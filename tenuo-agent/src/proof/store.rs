@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use tenuo::PublicKey;
 
 use super::{ClaimsHash, Proof, Strictness};
-use crate::statefile::folder_of;
 use crate::text::error_chain;
-use crate::userfile::{self, FileError};
+use crate::userfile::{self, FileError, folder_of};
 
 pub struct Store {
     dir: PathBuf,

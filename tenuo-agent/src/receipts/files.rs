@@ -4,8 +4,8 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::statefile::{StateError, folder_of};
-use crate::userfile::FileError;
+use crate::statefile::StateError;
+use crate::userfile::{FileError, folder_of};
 
 pub fn public_key(log: &Path) -> PathBuf {
     log.with_extension("pub")

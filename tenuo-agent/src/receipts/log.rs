@@ -12,8 +12,9 @@ use tenuo::SigningKey;
 use super::checkpoint::Checkpoint;
 use super::entry::{BadEntry, Entry, Hash, MAX_LINE_BYTES, Payload, Signer, is_torn};
 use super::{Label, ReceiptError, files};
-use crate::statefile::{self, folder_of, open_to_append, write_error};
-use crate::{keys, userfile};
+use crate::keys;
+use crate::statefile::{self, open_to_append, write_error};
+use crate::userfile::{self, folder_of};
 
 const SEGMENT_BYTES: u64 = 256 << 20;
 

@@ -12,8 +12,8 @@ use super::{ANY, Destination, Document, Name, PolicyError, PolicyFile, Revocatio
 use super::{revocation, signature_path};
 use crate::clock::unix_now;
 use crate::sandbox_id::SandboxId;
-use crate::statefile::{folder_of, write_error};
-use crate::userfile;
+use crate::statefile::write_error;
+use crate::userfile::{self, folder_of};
 
 pub const DEFAULT_LIFETIME_SECS: NonZeroU64 = NonZeroU64::new(3600).unwrap();
 
