@@ -55,15 +55,6 @@ impl<'a> Agent<'a> {
 
     /// The pid of the confined middleware.
     pub fn child(&self) -> u32 {
-        let is_child = |process: &procfs::process::Process| {
-            process
-                .stat()
-                .is_ok_and(|stat| stat.ppid.cast_unsigned() == self.process.pid() && stat.state != 'Z')
-        };
-        eventually("the middleware's process", || {
-            procfs::process::all_processes().unwrap().flatten().find(is_child)
-        })
-        .pid
-        .cast_unsigned()
+        eventually("the middleware's process", || self.process.child())
     }
 }

@@ -2,6 +2,7 @@
 
 mod agent;
 mod caller;
+mod disk;
 mod engine;
 pub mod fuzz;
 pub mod intruder;
@@ -9,6 +10,7 @@ mod lab;
 mod manual;
 mod process;
 pub mod tools;
+mod valkey;
 mod wire;
 mod workload;
 
@@ -16,10 +18,12 @@ use std::time::{Duration, Instant};
 
 pub use agent::Agent;
 pub use caller::Caller;
+pub use disk::Disk;
 pub use engine::{Brand, Engine};
 pub use lab::Lab;
 pub use manual::Page;
-pub use process::{Background, Ran, Run};
+pub use process::{Background, Ran, Run, spare_descriptors};
+pub use valkey::Valkey;
 pub use wire::Wire;
 pub use workload::{Probe, Workload, ip};
 

@@ -2,6 +2,7 @@ use std::fmt;
 use std::fs;
 use std::process::{Child, Command, Stdio};
 
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
@@ -107,6 +108,23 @@ impl Background {
         kill(Pid::from_raw(self.pid().cast_signed()), signal).unwrap();
     }
 
+    /// `kill -9`, unless it has ended.
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    /// The pid of a running child of it.
+    pub fn child(&self) -> Option<u32> {
+        let mut all = procfs::process::all_processes().unwrap().filter_map(|it| it.ok()?.stat().ok());
+        let child = all.find(|stat| stat.ppid.cast_unsigned() == self.pid() && stat.state != 'Z');
+        child.map(|stat| stat.pid.cast_unsigned())
+    }
+
     /// Waits for its end, and gives its exit code, or `None` if a signal ended it.
     #[track_caller]
     pub fn wait(&mut self) -> Option<i32> {
@@ -116,10 +134,18 @@ impl Background {
 
 impl Drop for Background {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        self.kill();
         if std::thread::panicking() {
             eprintln!("--- output of process {}\n{}", self.pid(), self.output());
         }
     }
+}
+
+/// Lets a process open only `spare` more descriptors, or with `None` as many as it may.
+pub fn spare_descriptors(pid: u32, spare: Option<usize>) {
+    let is_free = |number: &u64| fs::symlink_metadata(format!("/proc/{pid}/fd/{number}")).is_err();
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    let limit = spare.and_then(|spare| (0..).filter(is_free).nth(spare)).unwrap_or(most);
+    let ran = Command::new("prlimit").args([format!("--pid={pid}"), format!("--nofile={limit}:")]).run();
+    assert!(ran.status == Some(0) || ran.stderr.contains("No such process"), "{ran}");
 }

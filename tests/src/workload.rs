@@ -102,13 +102,19 @@ impl Workload {
     }
 
     /// Replaces the probe with one that is confined as a container's workload is.
-    pub fn confined(mut self) -> Self {
+    pub fn confined(self) -> Self {
+        self.confined_to("/".as_ref())
+    }
+
+    /// The same, and it sees only the files below `root`.
+    pub fn confined_to(mut self, root: &std::path::Path) -> Self {
         let start = || {
             nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWPID).unwrap();
             Probe::start(&mut Command::new(tools::probe()))
         };
         self.probe = self.netns.run(start).unwrap();
         self.cgroup.add(self.pid()).unwrap();
+        self.probe.does(&format!("chroot {}", root.display()));
         self.probe.does("confine");
         self
     }

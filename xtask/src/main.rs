@@ -8,6 +8,7 @@ mod ebpf;
 mod fuzz;
 mod guest;
 mod host;
+mod soak;
 mod test;
 mod tools;
 
@@ -29,6 +30,8 @@ enum Task {
     Dist,
     /// Fuzz the parsers and the packet logic
     Fuzz(fuzz::Args),
+    /// Cause faults under load, and check that the agent keeps its promises
+    Soak(soak::Args),
     /// Build and run the tests
     Test(test::Args),
 }
@@ -43,6 +46,7 @@ fn main() -> anyhow::Result<()> {
         Task::Demo(args) => demo::run(&sh, args),
         Task::Dist => dist::run(&sh),
         Task::Fuzz(args) => fuzz::run(&sh, args),
+        Task::Soak(args) => soak::run(&sh, args),
         Task::Test(args) => test::run(&sh, args),
     }
 }

@@ -36,9 +36,7 @@ pub fn install(sh: &Shell, full: bool) -> Result<()> {
         conda(sh, "javascript", &["deno=2.8.0", "nodejs=24"])?;
         crate::debian::root(sh, "prometheus", &["prometheus"])?;
         conda(sh, "podman", &["podman=5.8.2"])?;
-        debian::root(sh, "docker", &["docker.io"])?;
-        // Docker's resolver needs it inside each container's namespace.
-        host::need(sh, &[("iptables", "iptables")])?;
+        docker(sh)?;
         debian::root(
             sh,
             "image",
@@ -47,6 +45,12 @@ pub fn install(sh: &Shell, full: bool) -> Result<()> {
         valkey(sh)?;
     }
     Ok(())
+}
+
+pub fn docker(sh: &Shell) -> Result<PathBuf> {
+    // Docker's resolver needs it inside each container's namespace.
+    host::need(sh, &[("iptables", "iptables")])?;
+    debian::root(sh, "docker", &["docker.io"])
 }
 
 pub fn valkey(sh: &Shell) -> Result<PathBuf> {

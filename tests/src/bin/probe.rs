@@ -39,6 +39,13 @@ fn run(words: &[&str], kept: &mut Vec<Socket>) -> io::Result<()> {
     let udp = |to: SocketAddr| UdpSocket::bind(if to.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" });
     match *words {
         ["tcp", to] => TcpStream::connect_timeout(&at(to), PATIENCE)?.write_all(PAYLOAD),
+        // Sends a request, given in hex, and succeeds if the answer is a 200.
+        ["http", to, request] => {
+            let (mut stream, mut answer) = (TcpStream::connect(at(to))?, Vec::new());
+            stream.write_all(&const_hex::decode(request).unwrap())?;
+            stream.read_to_end(&mut answer)?;
+            answer.starts_with(b"HTTP/1.1 200").then_some(()).ok_or(io::ErrorKind::PermissionDenied.into())
+        }
         ["udp", to] => udp(at(to))?.send_to(PAYLOAD, at(to)).map(drop),
         ["udp-connect", to] => udp(at(to))?.connect(at(to)),
         ["raw", protocol, to] => {
@@ -109,6 +116,7 @@ fn run(words: &[&str], kept: &mut Vec<Socket>) -> io::Result<()> {
         ["talking"] => Ok(()),
         // Becomes an ordinary user, with no capabilities and no way to get any.
         ["confine"] => tenuo_agent::confine::User { uid: 1500, gid: 1500 }.assume(),
+        ["chroot", dir] => Ok(nix::unistd::chroot(dir)?),
         ["enter", pid] => tenuo_agent::sys::netns::NetNs::of_process(pid.parse().unwrap())?.enter(),
         ["unix", path] => std::os::unix::net::UnixStream::connect(path)?.write_all(PAYLOAD),
         ["write-stderr"] => io::stderr().write_all(PAYLOAD),

@@ -51,16 +51,23 @@ pub fn test(sh: &Shell, kernel: Kernel, built: &Built, arguments: &[String]) -> 
     if kernel == Kernel::V6_1 {
         words.extend(NEED_A_READY_HOST.iter().flat_map(|name| ["--skip", name]));
     }
-    let image = Image::new(sh, kernel, "guest", &["busybox-static", "dash", "iproute2"])?;
-    let tests = sh.create_dir(image.root().join("tests/deps"))?.with_file_name("");
     let e2e =
         built.tests.iter().find(|program| host::is_e2e(program)).context("the build made no e2e tests")?;
-    let probe = built.agent.with_file_name("probe");
-    for (from, to) in [(&built.agent, "tenuo-agent"), (&probe, "probe"), (e2e, "deps/e2e")] {
-        cmd!(sh, "strip {from} -o {tests}/{to}").quiet().run()?;
+    words.extend(["--color", "never"]);
+    Image::for_program(sh, kernel, built, e2e, &words)?.run(sh)
+}
+
+/// Runs the soak, with the Valkey in `valkey`. `arguments` go to it.
+pub fn soak(sh: &Shell, built: &Built, soak: &Path, valkey: &Path, arguments: &[&str]) -> Result<()> {
+    let image = Image::for_program(sh, Kernel::V6_12, built, soak, arguments)?;
+    // The soak looks for its tools where they are on this machine.
+    let copy = image.root().join(sh.current_dir().join("target/tools/valkey").strip_prefix("/")?);
+    let (bin, lib) = (sh.create_dir(copy.join("bin"))?, sh.create_dir(copy.join("lib"))?);
+    cmd!(sh, "strip {valkey}/bin/valkey-server -o {bin}/valkey-server").quiet().run()?;
+    let needed = cmd!(sh, "ldd {valkey}/bin/valkey-server").quiet().read()?;
+    for library in needed.split_whitespace().filter(|word| Path::new(word).starts_with(valkey)) {
+        sh.copy_file(library, &lib)?;
     }
-    let quoted: Vec<_> = words.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
-    sh.write_file(tests.join("run"), format!("exec /tests/deps/e2e --color never {}\n", quoted.join(" ")))?;
     image.run(sh)
 }
 
@@ -71,6 +78,25 @@ struct Image {
 }
 
 impl Image {
+    /// One that runs a test program, beside the agent and the probe.
+    fn for_program(
+        sh: &Shell,
+        kernel: Kernel,
+        built: &Built,
+        program: &Path,
+        words: &[&str],
+    ) -> Result<Self> {
+        let image = Self::new(sh, kernel, "guest", &["busybox-static", "dash", "iproute2"])?;
+        let tests = sh.create_dir(image.root().join("tests/deps"))?.with_file_name("");
+        let probe = built.agent.with_file_name("probe");
+        for (from, to) in [(&*built.agent, "tenuo-agent"), (&probe, "probe"), (program, "deps/program")] {
+            cmd!(sh, "strip {from} -o {tests}/{to}").quiet().run()?;
+        }
+        let quoted: Vec<_> = words.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
+        sh.write_file(tests.join("run"), format!("exec /tests/deps/program {}\n", quoted.join(" ")))?;
+        Ok(image)
+    }
+
     fn new(sh: &Shell, kernel: Kernel, name: &str, packages: &[&str]) -> Result<Self> {
         ensure!(
             cfg!(target_arch = "x86_64"),
@@ -132,7 +158,7 @@ fn boot(sh: &Shell, work: &Path, image: &Path, initramfs: &Path) -> Result<Strin
         .args(["-L", &under("usr/share/qemu"), "-L", &under("usr/share/seabios")])
         .args("-accel tcg -smp 2 -m 2G -nodefaults -nic none -display none -no-reboot".split(' '))
         .args(["-serial", "stdio", "-serial", &format!("file:{}", status.display())])
-        .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"])
+        .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off tenuo.guest"])
         .args([Path::new("-kernel"), image, Path::new("-initrd"), initramfs])
         .quiet()
         .run()
