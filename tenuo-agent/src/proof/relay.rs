@@ -94,7 +94,10 @@ async fn publish_to(
             for proof in in_force.iter().filter(|proof| !written.contains(&proof.seal.claims_hash)) {
                 writes.set_ex(at(&proof.seal.claims_hash.to_string()), proof.to_json(), keep);
             }
-            writes.set_ex(at(&digest), list, keep).del(at(&last_list));
+            // The list expires no later than any of its proofs, also when the store's clock steps.
+            writes
+                .set_ex(at(&digest), list, keep - since.elapsed().min(REWRITE).as_secs() - 1)
+                .del(at(&last_list));
         }
         let issued_ms = chrono::Utc::now().timestamp_millis();
         let signature = node.sign(&lease_text(prefix, &digest, issued_ms));

@@ -169,6 +169,24 @@ class Valkey(Case):
         replica.wait_for("lost data")
         self.assertEqual(replica.verdict(body), "verifier_failed")
 
+    def test_keys_that_expire_early_revive_nothing(self):
+        """As when the store's clock steps forward, or a replica's steps back."""
+        self.start(7000)
+        replica, spent = self.replica("a"), [self.call("echo", {}), self.approved()]
+        self.assertEqual([replica.verdict(body) for body in spent], ["allow"] * 2)
+        keys = self.cli("-p 7000 keys *").split()
+        expiring = [key for key in keys if int(self.cli(f"-p 7000 ttl {key}")) > 0]
+        expected = ["pop_replayed", "approval_replayed"]
+        for key in sorted(expiring, key=lambda key: ":batch:" in key):
+            if ":batch:" not in key:
+                self.assertEqual([replica.verdict(body) for body in spent], expected)
+            self.cli(f"-p 7000 expire {key} 0")
+        self.assertEqual(
+            [replica.verdict(body) for body in spent], ["verifier_failed"] * 2
+        )
+        later = self.approved(2, at=int(time.time()) + 30)
+        self.assertEqual(replica.verdict(later), "allow")
+
     def test_an_unreachable_store_stops_the_start(self):
         with socket.create_server(("127.0.0.1", 0)) as closed:
             port = closed.getsockname()[1]

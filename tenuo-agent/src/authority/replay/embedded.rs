@@ -8,6 +8,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -41,6 +42,8 @@ struct Bucket {
     spent: HashSet<Record>,
     journal: Arc<File>,
     len: u64,
+    /// When its claims will have expired by a clock that nobody sets.
+    kept_until: Option<Instant>,
 }
 
 /// What the store can no longer answer for.
@@ -112,22 +115,31 @@ impl Embedded {
         Ok(Spending::Spent)
     }
 
-    pub fn forget_expired(&self, now: i64) -> Result<(), StateError> {
+    /// `at` is `now` by the monotonic clock.
+    pub fn forget_expired(&self, now: i64, at: Instant) -> Result<(), StateError> {
         let (expired, gaps) = {
-            let mut state = self.state.lock();
-            let expired: Vec<_> =
-                state.buckets.extract_if(.., |(_, end), _| end + GRACE_SECS < now).collect();
-            expired.iter().for_each(|((_, end), _)| state.gaps.note_deleted(*end));
-            (expired, state.gaps.clone())
+            let State { buckets, gaps } = &mut *self.state.lock();
+            let expired =
+                buckets.iter_mut().filter_map(|(&key, it)| it.has_expired(key, now, at).then_some(key));
+            let expired: Vec<_> = expired.collect();
+            expired.iter().for_each(|(_, end)| gaps.note_deleted(*end));
+            (expired, gaps.clone())
         };
+        // A bucket stays until its file is gone, so that a failure is tried again.
         if !expired.is_empty() {
             statefile::write(&self.dir.join("gaps.json"), &gaps)?;
         }
-        let remove = |path: PathBuf| match fs::remove_file(&path) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(write_error(&path)(error)),
-            _ => Ok(()),
-        };
-        expired.iter().try_for_each(|(key, _)| remove(self.path(*key)))
+        for (key, path) in expired.into_iter().map(|key| (key, self.path(key))) {
+            match fs::remove_file(&path) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    return Err(write_error(&path)(error));
+                }
+                _ => {}
+            }
+            // Freed once the lock is let go.
+            let _bucket = self.state.lock().buckets.remove(&key);
+        }
+        Ok(())
     }
 
     fn bucket<'a>(&self, state: &'a mut State, key: Key) -> io::Result<&'a mut Bucket> {
@@ -184,7 +196,16 @@ impl Bucket {
         // A torn record was never answered for, and the next one overwrites it.
         let (records, _) = bytes.as_chunks();
         let spent: HashSet<Record> = records.iter().copied().collect();
-        Ok(Self { spent, journal: Arc::new(journal), len: size_of_val(records) as u64 })
+        Ok(Self { spent, journal: Arc::new(journal), len: size_of_val(records) as u64, kept_until: None })
+    }
+
+    /// A clock that steps forward may step back, so its word alone is not enough.
+    fn has_expired(&mut self, (kind, end): Key, now: i64, at: Instant) -> bool {
+        let left = end + GRACE_SECS - now;
+        // The clock may be wrong already. No proof lasts as long as this.
+        let least = if kind == Kind::Proof { 150 } else { 3600 };
+        let life = Duration::from_secs(left.clamp(least, 2 * DAY).cast_unsigned());
+        *self.kept_until.get_or_insert(at + life) <= at && left < 0
     }
 
     fn add(&mut self, record: &Record) -> io::Result<()> {
@@ -197,8 +218,9 @@ impl Bucket {
 
 impl Gaps {
     fn covers(&self, claim: &Claim, bucket_end: i64) -> bool {
+        let was_deleted = || self.deleted.iter().any(|(first, last)| (*first..=*last).contains(&bucket_end));
         self.lost_at.is_some_and(|lost| claim.usable_from <= lost)
-            || self.deleted.iter().any(|(first, last)| (*first..=*last).contains(&bucket_end))
+            || (!claim.is_vouched_for() && was_deleted())
     }
 
     fn note_deleted(&mut self, end: i64) {

@@ -7,6 +7,7 @@ mod valkey;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use sha2::{Digest, Sha256};
 use tenuo::approval::ApprovalPayload;
@@ -23,6 +24,9 @@ use crate::valkey::ValkeySettings;
 
 /// How far from the present the window of an accepted proof may start.
 const PROOF_REACH_SECS: i64 = POP_TIMESTAMP_WINDOW_SECS * (POP_MAX_WINDOWS as i64 / 2);
+
+/// Later than any clock.
+const NEVER: i64 = 1 << 40;
 
 /// Something that may be used once.
 #[derive(Clone, Debug)]
@@ -45,7 +49,7 @@ pub enum Kind {
 
 impl Claim {
     pub fn approval(approver: &PublicKey, approval: &ApprovalPayload) -> Self {
-        let time = |secs: u64| secs.min(1 << 40) as i64;
+        let time = |secs: u64| secs.min(NEVER as u64) as i64;
         Self {
             kind: Kind::Approval,
             id: joined(&approver.to_bytes(), &approval.nonce),
@@ -68,7 +72,11 @@ impl Claim {
 
     /// Marks a proof that comes with an unspent approval, and so is new whatever a store has forgotten.
     pub fn vouched_for(self) -> Self {
-        Self { usable_from: 1 << 40, ..self }
+        Self { usable_from: NEVER, ..self }
+    }
+
+    fn is_vouched_for(&self) -> bool {
+        self.usable_from == NEVER
     }
 
     pub fn usable_until(&self) -> i64 {
@@ -140,7 +148,7 @@ impl ReplayStore {
             Self::Valkey(store) => store.check(now).await,
             Self::Embedded(store) => {
                 let store = store.clone();
-                Ok(tokio::task::spawn_blocking(move || store.forget_expired(now)).await??)
+                Ok(tokio::task::spawn_blocking(move || store.forget_expired(now, Instant::now())).await??)
             }
         }
     }

@@ -1,5 +1,6 @@
 use std::collections::HashSet;
 use std::fs;
+use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -43,13 +44,28 @@ fn expired_claims_leave_the_disk_and_a_clock_that_steps_back_revives_none() {
     for claim in [proof(1, START), approval(1), proof(1, next_year)] {
         assert_eq!(store.spend(&[claim]).unwrap(), Spending::Spent);
     }
-    store.forget_expired(next_year + 600).unwrap();
+    let at = Instant::now();
+    store.forget_expired(START, at).unwrap();
+    store.forget_expired(next_year + 600, at + Duration::from_secs(365 * 86_400)).unwrap();
     assert_eq!(fs::read_dir(dir.path().join("replay")).unwrap().count(), 1);
     drop(store);
     let store = Embedded::open(dir.path(), START).unwrap();
     assert_eq!(store.spend(&[proof(1, START)]).unwrap(), Spending::Unknown);
     assert_eq!(store.spend(&[approval(1)]).unwrap(), Spending::Unknown);
     assert_eq!(store.spend(&[proof(1, START + 60)]).unwrap(), Spending::Spent);
+}
+
+#[test]
+fn a_clock_that_steps_forward_and_back_makes_the_store_forget_and_refuse_nothing() {
+    let dir = TempDir::new().unwrap();
+    let (store, at) = (Embedded::open(dir.path(), START).unwrap(), Instant::now());
+    assert_eq!(store.spend(&[approval(1), proof(1, START)]).unwrap(), Spending::Spent);
+    for seconds in [0, 60] {
+        store.forget_expired(START + 365 * 86_400, at + Duration::from_secs(seconds)).unwrap();
+    }
+    assert_eq!(store.spend(&[approval(1)]).unwrap(), Spending::Replayed(Kind::Approval));
+    assert_eq!(store.spend(&[proof(1, START)]).unwrap(), Spending::Replayed(Kind::Proof));
+    assert_eq!(store.spend(&[approval(2), proof(2, START)]).unwrap(), Spending::Spent);
 }
 
 #[test]
@@ -73,7 +89,7 @@ proptest! {
             if restart == 0 {
                 drop(store);
                 store = Embedded::open(dir.path(), START).unwrap();
-                store.forget_expired(START + 89).unwrap();
+                store.forget_expired(START + 89, Instant::now()).unwrap();
             }
             let claims: Vec<_> = approved.map(approval).into_iter().chain([proof(signed, START + 30 * window)]).collect();
             let replayed = claims.iter().find(|claim| spent.contains(&claim.id)).map(|claim| Spending::Replayed(claim.kind));

@@ -19,6 +19,10 @@ pub const DEFAULT_KEY_PREFIX: &str = "tenuo:openshell:approval";
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// Claims are kept this much longer than they are valid, for replicas whose clocks lag.
 const CLOCK_MARGIN_SECS: i64 = 60;
+/// Claims that expire within this time of each other share a batch.
+const BATCH_SECS: i64 = 30;
+/// One key has a bit for each of this many batches, and so covers three weeks in 8 KiB.
+const BATCHES_PER_KEY: i64 = 1 << 16;
 
 pub struct Valkey {
     connection: Connection,
@@ -71,8 +75,12 @@ impl Valkey {
         call.arg(now).arg(&seen.id).arg(seen.count).arg(&*self.spare_id.lock());
         for claim in claims {
             call.key(format!("{}{}", self.namespace, const_hex::encode(claim.id)));
-            let keep = (claim.usable_until - now).max(0) + CLOCK_MARGIN_SECS;
+            let batch = claim.usable_until / BATCH_SECS;
+            call.key(format!("{}batch:{batch}", self.namespace));
+            call.key(format!("{}batches:{}", self.namespace, batch / BATCHES_PER_KEY));
+            let keep = ((batch + 1) * BATCH_SECS - now).max(0) + CLOCK_MARGIN_SECS;
             call.arg(claim.kind == Kind::Approval).arg(claim.made_at).arg(claim.usable_from).arg(keep);
+            call.arg(batch % BATCHES_PER_KEY).arg(claim.is_vouched_for());
         }
         let mut connection = self.connection.clone();
         let answer = call.invoke_async(&mut connection);
