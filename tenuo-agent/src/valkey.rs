@@ -6,13 +6,17 @@ use std::time::Duration;
 use redis::aio::{ConnectionLike, ConnectionManager, ConnectionManagerConfig};
 use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
-use redis::{Client, Cmd, Pipeline, RedisFuture, RedisResult, TlsCertificates, Value};
+use redis::io::tcp::TcpSettings;
+use redis::{Client, Cmd, IntoConnectionInfo, Pipeline, RedisFuture, RedisResult, TlsCertificates, Value};
 use url::Url;
 
 use crate::userfile::{self, FileError};
 
 /// How long the store gets to answer.
 pub const TIMEOUT: Duration = Duration::from_secs(1);
+/// A connection whose data goes unacknowledged for this long is made anew. TCP alone would try for a
+/// quarter of an hour, at ever longer intervals.
+const DEAD: Duration = Duration::from_secs(3);
 
 /// Has no `Debug`, since the URLs hold passwords.
 #[derive(Clone)]
@@ -77,16 +81,23 @@ impl Connection {
         let certificates =
             settings.ca_pem.clone().map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) });
         let mut urls = settings.urls.iter().map(Url::as_str);
+        let tcp = TcpSettings::default().set_nodelay(true).set_user_timeout(DEAD);
         if settings.cluster {
-            let mut client =
-                ClusterClient::builder(urls).connection_timeout(TIMEOUT).response_timeout(TIMEOUT).retries(2);
+            let mut client = ClusterClient::builder(urls)
+                .connection_timeout(TIMEOUT)
+                .response_timeout(TIMEOUT)
+                .retries(2)
+                .tcp_settings(tcp);
             if let Some(certificates) = certificates {
                 client = client.certs(certificates);
             }
             return Ok(Self::Cluster(client.build()?.get_async_connection().await?));
         }
-        let url = urls.next().unwrap_or_default();
-        let client = certificates.map_or_else(|| Client::open(url), |it| Client::build_with_tls(url, it))?;
+        let server = urls.next().unwrap_or_default().into_connection_info()?.set_tcp_settings(tcp);
+        let client = match certificates {
+            Some(certificates) => Client::build_with_tls(server, certificates)?,
+            None => Client::open(server)?,
+        };
         let config = ConnectionManagerConfig::new()
             .set_number_of_retries(1)
             .set_connection_timeout(Some(TIMEOUT))

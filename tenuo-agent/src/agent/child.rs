@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -15,11 +15,17 @@ use tokio::sync::watch;
 use super::keeper::Message;
 use super::{Config, Error, findings};
 use crate::audit::{Event, Writer};
+use crate::authority::OpenError;
+use crate::middleware::ServeError;
 use crate::proof::relay::InForce;
 use crate::proof::{ClaimsHash, Proof};
 
 const MAX_LINE: u64 = 1 << 20;
+/// The pause before a new start. It doubles with each that fails.
 const RESTART: Duration = Duration::from_millis(500);
+const MAX_RESTART: Duration = Duration::from_secs(4);
+/// The child's exit status when its configuration is good, and the disk or the replay store is not.
+const TRY_AGAIN: u8 = 3;
 /// The child lets calls in progress finish, and writes a last checkpoint.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -61,29 +67,45 @@ pub struct Link {
     pub inbox: mpsc::Sender<Message>,
 }
 
-/// Ends when the keeper does, or if the child fails on its first start.
+/// Ends when the keeper does, or if the child's first start fails for a cause that will not pass.
 pub async fn supervise(config: Config, state_dir: PathBuf, mut link: Link) {
-    let mut has_run = false;
+    let (mut has_run, mut pause) = (false, RESTART);
     loop {
-        let how = run_once(&config, &state_dir, &mut link).await.unwrap_or_else(|error| error.to_string());
+        let ending = run_once(&config, &state_dir, &mut link).await;
         let was_running = link.health.send_replace(Health::default()).is_running;
         has_run |= was_running;
         if link.proofs.has_changed().is_err() {
             return;
         }
-        if !has_run {
+        let may_pass = |status: &ExitStatus| status.code().is_none_or(|code| code == i32::from(TRY_AGAIN));
+        if !has_run && !ending.as_ref().is_ok_and(may_pass) {
             let _ = link.inbox.send(Message::End(Err(Error::Middleware)));
             return;
         }
         if was_running {
+            let how = ending.map_or_else(|error| error.to_string(), |status| status.to_string());
             tracing::error!("the middleware ended ({how}), and is started again");
             link.events.send(Event::finding(None, findings::middleware_ended(&how)));
         }
-        tokio::time::sleep(RESTART).await;
+        pause = if was_running { RESTART } else { MAX_RESTART.min(2 * pause) };
+        tokio::time::sleep(pause).await;
     }
 }
 
-async fn run_once(config: &Config, state_dir: &Path, link: &mut Link) -> io::Result<String> {
+/// The status that the child ends with after this error.
+pub fn exit_status(error: &(dyn std::error::Error + 'static)) -> u8 {
+    let is_shortage = |cause: &(dyn std::error::Error + 'static)| {
+        let code = cause.downcast_ref().and_then(io::Error::raw_os_error);
+        let kind = cause.downcast_ref().map(io::Error::kind);
+        matches!(code, Some(libc::EMFILE | libc::ENFILE))
+            || matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+    };
+    let is_store = matches!(error.downcast_ref(), Some(ServeError::Open(OpenError::Replay(_))));
+    let mut causes = std::iter::successors(Some(error), |&error| error.source());
+    if is_store || causes.any(is_shortage) { TRY_AGAIN } else { 2 }
+}
+
+async fn run_once(config: &Config, state_dir: &Path, link: &mut Link) -> io::Result<ExitStatus> {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("tenuo-agent").args(["run", "--confined-middleware", "--mode"]);
     command.arg(format!("{:?}", config.mode)).arg("--config").args(&config.path);
@@ -98,7 +120,7 @@ async fn run_once(config: &Config, state_dir: &Path, link: &mut Link) -> io::Res
         result = &mut listen => result?,
         _ = order(stdin, &mut link.proofs) => tokio::time::timeout(GRACE, listen).await??,
     }
-    Ok(tokio::time::timeout(GRACE, child.wait()).await??.to_string())
+    tokio::time::timeout(GRACE, child.wait()).await?
 }
 
 async fn order(mut child: ChildStdin, proofs: &mut watch::Receiver<InForce>) -> io::Result<()> {

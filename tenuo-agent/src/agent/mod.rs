@@ -24,6 +24,7 @@ use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+pub use child::exit_status as child_exit_status;
 pub use config::Config;
 use keeper::{Keeper, Message};
 

@@ -39,7 +39,10 @@ pub fn run(args: Args) -> Outcome {
     config.mode = args.mode.unwrap_or(config.mode);
     let state_dir = std::path::absolute(paths::state_dir()).or_usage()?;
     if args.confined_middleware {
-        return agent::confined::run(config, &state_dir).map(|()| Status::Yes).or_usage();
+        let failure = |error: Box<dyn std::error::Error + Send + Sync>| {
+            Failure::new(Status::Child(agent::child_exit_status(&*error)), error)
+        };
+        return agent::confined::run(config, &state_dir).map(|()| Status::Yes).map_err(failure);
     }
     config.check().or_usage()?;
     match agent::run(config, &Places { state_dir, pin_dir: paths::pin_dir() }) {

@@ -1,6 +1,7 @@
 //! `tenuo-agent run`, with sandboxes that were fenced by hand. `engines` and `kubernetes` test discovery.
 
 mod churn;
+mod faults;
 mod gate;
 mod holding;
 mod relay;

@@ -81,12 +81,13 @@ impl LivePolicy {
         let edits_allowed = loader.source.signing_key.is_none();
         let floors =
             floors::raise(statefile::read(&loader.floors)?.as_ref(), &loader.floors, &policy, edits_allowed)?;
-        statefile::write(&loader.floors, &floors)?;
+        // A full disk must not keep the agent from starting. Each reload tries again, and reports it.
+        let floors_saved = statefile::write(&loader.floors, &floors).is_ok();
         Ok(Self {
             loader,
             current: ArcSwap::from_pointee(policy),
             last_read: Mutex::new(Instant::now()),
-            reloading: Mutex::new(Reloading { floors, floors_saved: true, retired: None, last_error: None }),
+            reloading: Mutex::new(Reloading { floors, floors_saved, retired: None, last_error: None }),
             failures: AtomicU64::new(0),
         })
     }
