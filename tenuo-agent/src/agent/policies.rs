@@ -179,6 +179,10 @@ impl Follower {
             }
             // Losing sight of an open policy must not open the gate.
             (Err(_), Some(last)) if last.verdict == Verdict::Open => last,
+            // Nor must a record of one that cannot be read.
+            (Err(why), None) if open_file.exists() => {
+                return Audited { part: PolicyPart::unknown(why), is_trusted: false };
+            }
             (Err(why), _) => {
                 self.audited = None;
                 PolicyPart::unknown(why)
@@ -187,7 +191,7 @@ impl Follower {
         // Nor must a restart.
         if part.verdict != Verdict::Open {
             let _ = std::fs::remove_file(open_file);
-        } else if was.as_ref() != Some(&part)
+        } else if (was.as_ref() != Some(&part) || !open_file.exists())
             && let Err(error) = statefile::write(&open_file, &part)
         {
             tracing::warn!("cannot remember that the policy of {id} is open: {}", error_chain(&error));

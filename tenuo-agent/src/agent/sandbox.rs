@@ -61,7 +61,7 @@ pub struct Guarded {
     pub next_repair: Instant,
     /// From the runtime's event until the fence was up.
     pub took: Option<Duration>,
-    pub _link_watch: Option<AbortOnDropHandle<()>>,
+    pub link_watch: Option<AbortOnDropHandle<()>>,
 }
 
 impl Sandbox {

@@ -17,6 +17,18 @@ pub fn by_cookie(cookie: u64, inode: u64, near: u32) -> Option<NetNs> {
     namespaces(near).find(|netns| netns.inode() == inode && netns.cookie().is_ok_and(|found| found == cookie))
 }
 
+/// Whether a process is in the namespace with this cookie. Where a search would miss it, this fails.
+pub fn is_inhabited(cookie: u64, inode: u64) -> std::io::Result<bool> {
+    for entry in fs::read_dir("/proc")? {
+        let path = entry?.path().join("ns/net");
+        if fs::metadata(&path).is_ok_and(|file| file.ino() == inode) && NetNs::open(path)?.cookie()? == cookie
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 /// Every network namespace that a process or a name holds, each once, likeliest first.
 pub fn namespaces(near: u32) -> impl Iterator<Item = NetNs> {
     let family = move || {

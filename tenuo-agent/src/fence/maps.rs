@@ -49,12 +49,19 @@ impl Maps {
         let mut restored = Vec::new();
         for &(name, id) in &self.ids {
             let path = self.dir.join(name);
-            if MapData::from_pin(&path).and_then(|map| map.info()).is_ok_and(|info| info.id() == id) {
-                continue;
+            let action = || format!("pin map {name} again");
+            match MapData::from_pin(&path).and_then(|map| map.info()) {
+                Ok(info) if info.id() == id => continue,
+                // The pin may be good, and could not be made again.
+                Err(error)
+                    if matches!(os_error(&error), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) =>
+                {
+                    return Err(error).context(|| format!("open the pin of map {name}"));
+                }
+                _ => {}
             }
             make_dir(&self.dir)?;
             let _ = fs::remove_file(&path);
-            let action = || format!("pin map {name} again");
             MapData::from_id(id).context(action)?.pin(path).context(action)?;
             restored.push(name);
         }

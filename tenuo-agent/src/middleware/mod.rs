@@ -18,6 +18,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use tenuo::PublicKey;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -163,7 +164,7 @@ impl Server {
             .add_service(requests)
             .add_optional_service(authority.evaluates_results().then_some(responses))
             .serve_with_incoming_shutdown(
-                TcpIncoming::from(listener).with_nodelay(Some(true)),
+                TcpIncoming::from(listener).with_nodelay(Some(true)).then(pause_on_failure),
                 stop.cancelled(),
             );
         let drained = async {
@@ -185,4 +186,12 @@ impl Server {
         };
         served.and(authority.close().map_err(ServeError::Receipts))
     }
+}
+
+/// With no descriptor left, `accept` fails at once for as long as a caller waits.
+async fn pause_on_failure<T>(accepted: io::Result<T>) -> io::Result<T> {
+    if accepted.is_err() {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    accepted
 }

@@ -1,6 +1,9 @@
 //! Faults that the agent must outlast. `cargo xtask soak` causes these and more under load.
 
-use tenuo_tests::{Agent, Caller, Disk, Lab, Run, Valkey, Workload, eventually};
+use tenuo_tests::{Agent, Caller, Disk, Lab, Run, Valkey, Workload, eventually, spare_descriptors, tools};
+
+use super::open_policy;
+use crate::fence::listed;
 
 const MIDDLEWARE: &str = "[middleware]\ninsecure_dev = true\npolicy = 'trust.json'";
 
@@ -50,4 +53,51 @@ fn the_middleware_waits_for_its_store_and_gives_up_a_connection_that_is_cut() {
     await_page(&lab, "ready", "not ready: the replay store");
     valkey.set_reachable(true);
     await_page(&lab, "ready", "ready");
+}
+
+#[test]
+fn no_shortage_of_descriptors_makes_a_running_sandbox_look_ended() {
+    let lab = Lab::new();
+    let sandbox = Workload::with_veth();
+    sandbox.fence(&lab, "box", "");
+    let list = |limit| {
+        let mut command = lab.command("prlimit");
+        command.arg(format!("--nofile={limit}")).arg(tools::agent()).args(["fence", "list"]).run().status
+    };
+    let statuses: Vec<_> = (4..32).map(list).collect();
+    assert!(statuses[0] != Some(0) && statuses.last() == Some(&Some(0)), "{statuses:?}");
+    assert_eq!(listed(&lab).len(), 1);
+}
+
+#[test]
+fn an_agent_that_is_short_of_descriptors_keeps_its_pins_and_catches_up() {
+    let lab = Lab::new();
+    let mut agent = Agent::start(&lab, "");
+    let pins = || std::fs::read_dir(lab.pin_dir().join("v1/maps")).unwrap().count();
+    let (before, mut sandboxes) = (pins(), Vec::new());
+    for spare in 0..4 {
+        spare_descriptors(agent.process.pid(), Some(spare));
+        sandboxes.push(Workload::isolated().confined());
+        sandboxes[spare].fence(&lab, &format!("box-{spare}"), "--topology loopback");
+        agent.process.wait_for("Too many open files");
+        // Time to do harm in. None is needed to pass.
+        std::thread::sleep(std::time::Duration::from_millis(400));
+        assert_eq!(pins(), before);
+    }
+    spare_descriptors(agent.process.pid(), None);
+    (0..4).for_each(|index| drop(agent.await_row(&format!("box-{index}"), "kernel", "closed")));
+}
+
+#[test]
+fn a_record_of_an_open_policy_that_cannot_be_read_keeps_the_gate_shut() {
+    let lab = Lab::new();
+    let ((_sandbox, caller), record) = (fenced(&lab), "state/agent/open-policies/box.json");
+    let config = format!("[openshell]\npolicy_file = 'openshell.yaml'\n{MIDDLEWARE}");
+    lab.write(record, "{");
+    let agent = Agent::start(&lab, &config);
+    agent.await_row("box", "policy", "unknown");
+    assert_eq!(caller.call("box"), "tenuo_path_unproven");
+    lab.write("openshell.yaml", open_policy());
+    caller.trust("other", "");
+    agent.await_row("box", "policy", "open");
 }

@@ -1,12 +1,16 @@
 //! Sandboxes and engines that come and go.
 
 use nix::sys::signal::Signal;
-use tenuo_tests::{Brand, Engine, Lab, eventually};
+use tenuo_tests::{Brand, Engine, Lab, eventually, spare_descriptors};
 
 use super::{await_fenced, await_runtime, network, on_each_engine, start_agent, watching_agent, workload};
 use crate::fence::{events, listed};
 
-on_each_engine!(fences_a_restarted_sandbox_again, catches_up_with_an_engine_that_was_away);
+on_each_engine!(
+    fences_a_restarted_sandbox_again,
+    catches_up_with_an_engine_that_was_away,
+    fences_what_started_while_descriptors_were_short,
+);
 
 fn fences_a_restarted_sandbox_again(brand: Brand) {
     let lab = Lab::new();
@@ -58,4 +62,17 @@ fn catches_up_with_an_engine_that_was_away(brand: Brand) {
     run(&engine, "later");
     let after = await_fenced(&lab, &["stays", "missed", "later"]);
     assert_eq!(after[0]["fenced_at"], before[0]["fenced_at"]);
+}
+
+fn fences_what_started_while_descriptors_were_short(brand: Brand) {
+    let lab = Lab::new();
+    let engine = Engine::with_probe(&lab, brand);
+    let agent = watching_agent(&lab, &engine);
+    spare_descriptors(agent.pid(), Some(1));
+    engine.run("box", &format!("{} --network none", workload(&engine, "box")));
+    spare_descriptors(agent.pid(), Some(0));
+    // Time to give up in. None is needed to pass.
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    spare_descriptors(agent.pid(), None);
+    await_fenced(&lab, &["box"]);
 }

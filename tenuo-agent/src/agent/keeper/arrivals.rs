@@ -140,7 +140,7 @@ impl Keeper {
             last_whole: Instant::now(),
             next_repair: Instant::now(),
             took,
-            _link_watch: watch,
+            link_watch: watch,
         };
         self.set_state(serial, State::Fenced(Box::new(guarded)));
     }

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::{Keeper, Serial};
-use crate::agent::findings;
 use crate::agent::sandbox::{Guarded, Sandbox, State};
+use crate::agent::{findings, links};
 use crate::fence::{Fault, Fences};
 use crate::text::error_chain;
 
@@ -72,10 +72,16 @@ impl Keeper {
         }
     }
 
-    /// The slower chores: fencing that failed, and sandboxes that have ended.
+    /// The slower chores: fencing or watching that failed, and sandboxes that have ended.
     pub(super) fn tidy(&mut self) {
         for serial in self.serials() {
             self.release_if_ended(serial);
+            if let Some(State::Fenced(guarded)) = self.sandboxes.get_mut(&serial).map(|it| &mut it.state)
+                && guarded.link_watch.is_none()
+            {
+                guarded.link_watch =
+                    links::watch(&guarded.fence.netns, serial, self.services.inbox.clone()).ok();
+            }
             if let Some(State::Unfenced(_, target)) = self.sandboxes.get_mut(&serial).map(|it| &mut it.state)
                 && let Some(target) = target.take()
             {

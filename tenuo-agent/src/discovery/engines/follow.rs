@@ -1,6 +1,7 @@
 //! Follows one run of one container, from its first sighting to its end.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -55,8 +56,12 @@ impl Follower {
                 )));
             }
             tokio::time::sleep(RETRY).await;
-            let now = Container::inspect(&self.client, &self.container.id).await;
-            if now.ok().flatten().is_none_or(|now| now.pid != self.container.pid) {
+            let has_ended = match Container::inspect(&self.client, &self.container.id).await {
+                Ok(now) => now.is_none_or(|now| now.pid != self.container.pid),
+                // No later event would bring it back.
+                Err(_) => !Path::new(&format!("/proc/{}", self.container.pid)).exists(),
+            };
+            if has_ended {
                 break;
             }
         }
@@ -94,8 +99,14 @@ impl Follower {
         for looks in 0.. {
             let place = Arc::clone(&place);
             if let Some(layout) = spawn_blocking(move || place.nested()).await?? {
+                let is_known = matches!(layout, Layout::Known(_));
                 self.present(layout);
-                break;
+                if is_known {
+                    break;
+                }
+                // The search for its namespace also finds nothing while descriptors are short.
+                tokio::time::sleep(RETRY).await;
+                continue;
             }
             if looks == 0 {
                 self.present(Layout::Waiting(
