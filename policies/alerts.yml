@@ -53,6 +53,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The audit trail has gaps. Look for a full disk, or a flood of attempts.
+      - alert: TenuoReceiptDiskFilling
+        expr: tenuo_agent_receipts_free_bytes < 512 * 2^20 or predict_linear(tenuo_agent_receipts_free_bytes[6h], 86400) < 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Calls are denied once receipts cannot be written. Make room with `tenuo-agent receipts archive`.
       - alert: TenuoPolicyNotLoading
         expr: increase(tenuo_openshell_policy_reload_failures_total[2m]) > 0
         for: 3m

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
@@ -37,6 +37,8 @@ pub struct Standing {
     pub admits: bool,
     /// The servers that its policy part is about; `None` if no policy was audited.
     pub audited: Option<Arc<[Server]>>,
+    /// Whether a receipt may name the proof. The gate sets it.
+    pub is_cited: Arc<AtomicBool>,
 }
 
 /// A host and its port. No port means any.
@@ -121,6 +123,7 @@ impl Gate {
         let mut fresh =
             entries.get(sandbox)?.iter().filter(|(lease, _)| lease.load(Relaxed) > now).map(|(_, it)| it);
         let standing = fresh.next()?;
+        standing.is_cited.store(true, Relaxed);
         if !standing.admits || fresh.next().is_some() {
             return Some(Passage::Refused(standing.proof));
         }

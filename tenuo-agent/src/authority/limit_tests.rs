@@ -119,7 +119,10 @@ async fn a_proof_covers_each_spelling_that_the_destination_matches() {
     let (dir, gate) = (tempfile::tempdir().unwrap(), Gate::new());
     let source = gate.source();
     let audited = Some([("mcp".to_owned(), Some(1))].into());
-    source.set([("a".parse().unwrap(), Standing { proof: [7; 32], admits: true, audited })]);
+    source.set([(
+        "a".parse().unwrap(),
+        Standing { proof: [7; 32], admits: true, audited, is_cited: <_>::default() },
+    )]);
     let authority = authority(&dir, Gating::On(gate)).await;
     let proven = Passage::Proven([7; 32]);
     for (host, expected) in [("mcp", proven), ("MCP.", proven), ("mcp.other", Passage::Unproven)] {

@@ -17,7 +17,7 @@ mod tests;
 mod upkeep;
 mod warrant;
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -73,6 +73,8 @@ pub struct Settings {
     pub valkey: Option<ValkeySettings>,
     /// The limit for each sandbox.
     pub calls_per_sec: Option<NonZeroU32>,
+    /// How much of the disk the receipts of each sandbox's allowed calls may take.
+    pub receipt_bytes_per_day: Option<NonZeroU64>,
 }
 
 impl Settings {
@@ -90,6 +92,7 @@ impl Settings {
             evaluate_results: false,
             valkey: None,
             calls_per_sec: NonZeroU32::new(DEFAULT_CALLS_PER_SEC),
+            receipt_bytes_per_day: NonZeroU64::new(receipts::DEFAULT_MIB_PER_DAY << 20),
         }
     }
 }
@@ -126,6 +129,7 @@ pub struct Gauges {
     pub policy_reload_failures: u64,
     pub chain_cache_bytes: u64,
     pub results_forgotten: u64,
+    pub receipts_free_bytes: u64,
 }
 
 /// A tool call that lacks only the spending of its claims.
@@ -145,7 +149,8 @@ impl Authority {
             gating: settings.gating,
             rate: Rate::new(settings.calls_per_sec),
             verifier: Verifier::new(ChainCache::new()),
-            receipts: Receipts::open(&settings.receipt_log, &key, settings.evaluate_results)?,
+            receipts: Receipts::open(&settings.receipt_log, &key, settings.evaluate_results)?
+                .with_allowance(settings.receipt_bytes_per_day),
             replay: ReplayStore::open(&settings.state_dir, settings.valkey.as_ref(), unix_now()).await?,
             replay_works: AtomicBool::new(true),
             evaluates_results: settings.evaluate_results,
@@ -238,6 +243,10 @@ impl Authority {
         if let Some(denial) = record.passage.denial() {
             return Err(denial);
         }
+        if record.sandbox.as_ref().is_some_and(|id| !self.receipts.has_room(id)) {
+            let detail = "the sandbox's receipts have taken its share of the disk; slow down, or make room";
+            return Err(Denial::new(Reason::RateLimited, "receipt-allowance-used", detail));
+        }
 
         let mut claims = if policy.approval_replay_protection { approvals } else { Vec::new() };
         self.rate.surcharge(&sandbox.meter, CALLS_PER_APPROVAL * claims.len() as u64);
@@ -301,7 +310,7 @@ impl Authority {
         decision.warrant_id = evidence.chain.as_ref().map(|chain| chain.leaf_id.clone());
         if decision.outcome == Outcome::Allowed {
             let (payload, label) = decision.to_receipt(evidence, policy, sandbox);
-            decision.receipt = self.receipts.write(payload, label).ok();
+            decision.receipt = self.receipts.write_allow(decision.sandbox.as_ref(), payload, label).ok();
             if decision.receipt.is_none() {
                 decision.outcome =
                     Outcome::Denied(Denial::failed("evidence-unavailable", "the receipt cannot be written"));
@@ -347,6 +356,7 @@ impl Authority {
             policy_reload_failures: self.policy.reload_failures(),
             chain_cache_bytes: self.verifier.chains.bytes(),
             results_forgotten: self.awaited.evicted(),
+            receipts_free_bytes: self.receipts.free_bytes(),
         }
     }
 }

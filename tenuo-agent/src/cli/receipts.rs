@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -12,7 +12,7 @@ use super::exit::{Failure, OrExit, Outcome, Status};
 use super::output::{Format, Output};
 use super::progress::Progress;
 use crate::proof::store::Store;
-use crate::receipts::{self, Report, Verification};
+use crate::receipts::{self, Archive, ReceiptError, Report, Verification};
 use crate::text::Printable;
 use crate::{keys, paths};
 
@@ -38,6 +38,17 @@ enum Command {
         /// How to print each entry
         #[arg(long, value_enum, default_value = "json", ignore_case = true)]
         format: Format,
+    },
+    /// Move the full segments, and their proofs, to another folder; the log may be in use
+    Archive {
+        /// The log [default: the one in the state folder]
+        #[arg(long, value_name = "FILE")]
+        log: Option<PathBuf>,
+        /// The archive's folder, usually on another disk; give the same one each time
+        #[arg(long, value_name = "DIR")]
+        to: PathBuf,
+        #[command(flatten)]
+        output: Output,
     },
 }
 
@@ -93,6 +104,42 @@ pub fn run(args: Args) -> Outcome {
             Ok(report.0.valid.into())
         }
         Command::Export { source, format } => export(&source.verification()?, format),
+        Command::Archive { log, to, output } => {
+            let log = log.unwrap_or_else(|| receipts::default_log(&paths::state_dir()));
+            output.print(&archive(&log, &to).or_usage()?)?;
+            Ok(Status::Yes)
+        }
+    }
+}
+
+/// Proofs are copied first and deleted last, so that both parts verify wherever this stops.
+fn archive(log: &Path, to: &Path) -> Result<Archived, ReceiptError> {
+    let archive = Archive::open(log, to)?;
+    let (proofs, copies) = (Store::beside(log), Store::beside(&archive.log));
+    proofs.copy_to(&copies)?;
+    let (bytes, until) = archive.take()?;
+    // A log of results lies beside the one whose receipts name the proofs.
+    let until = until.filter(|_| !log.to_string_lossy().ends_with(".results.jsonl"));
+    let proofs = until.map_or(Ok(0), |until| proofs.prune(&copies, until))?;
+    Ok(Archived { segments: archive.segments.len(), bytes, proofs, log: archive.log })
+}
+
+#[derive(serde::Serialize)]
+struct Archived {
+    segments: usize,
+    bytes: u64,
+    proofs: usize,
+    log: PathBuf,
+}
+
+impl fmt::Display for Archived {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { segments, bytes, proofs, log } = self;
+        if *segments == 0 {
+            return write!(f, "The log has no full segment to move.");
+        }
+        writeln!(f, "Moved {segments} segments ({} MiB) and {proofs} proofs.", bytes >> 20)?;
+        write!(f, "Verify them with --log {}, and what is left with --partial.", Printable(log.display()))
     }
 }
 

@@ -135,6 +135,7 @@ impl Collector for State {
                 "Estimated size of the verified chains.",
                 now.chain_cache_bytes,
             ),
+            ("tenuo_agent_receipts_free_bytes", "Room on the disk of the receipts.", now.receipts_free_bytes),
             ("tenuo_agent_ready", "Whether /ready says so.", self.0.readiness().is_ok().into()),
         ] {
             encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;

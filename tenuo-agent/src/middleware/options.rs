@@ -83,6 +83,9 @@ pub struct Options {
     /// The receipt log [default: receipts/receipts.jsonl in the state folder]
     #[arg(long, value_name = "FILE", help_heading = "Receipts")]
     pub receipt_log: Option<PathBuf>,
+    /// What each sandbox's allowed calls may add to the log in a day; 0 for no limit
+    #[arg(long, value_name = "MIB", default_value_t = crate::receipts::DEFAULT_MIB_PER_DAY, help_heading = "Receipts")]
+    pub receipt_mib_per_day: u64,
     /// Accepted for tenuo-openshell's sake; receipts are always required
     #[arg(long, help_heading = "Receipts")]
     pub require_receipts: bool,
@@ -168,6 +171,7 @@ impl Options {
         settings.receipt_log = self.receipt_log.unwrap_or(settings.receipt_log);
         settings.evaluate_results = self.evaluate_results;
         settings.calls_per_sec = NonZeroU32::new(self.max_calls_per_sec);
+        settings.receipt_bytes_per_day = NonZeroU64::new(self.receipt_mib_per_day.saturating_mul(1 << 20));
         let (url, cluster) = (self.replay_redis_url, self.replay_redis_cluster_urls);
         settings.valkey =
             ValkeySettings::new(url, cluster, self.replay_redis_ca.as_deref(), &self.replay_key_prefix)?;

@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::store::Store;
+use super::store::{Store, TOUCH};
 use super::{Claims, ClaimsHash, Proof, Verdict};
 use crate::authority::gate::{Gate, Source, Standing};
 use crate::sandbox_id::SandboxId;
@@ -37,11 +39,12 @@ pub struct Intake {
     store: Arc<Store>,
     strictness: Strictness,
     known: HashMap<ClaimsHash, (SandboxId, Standing)>,
+    touched: Instant,
 }
 
 impl Intake {
     pub fn new(gate: &Arc<Gate>, store: Arc<Store>, strictness: Strictness) -> Self {
-        Self { source: gate.source(), store, strictness, known: HashMap::new() }
+        Self { source: gate.source(), store, strictness, known: HashMap::new(), touched: Instant::now() }
     }
 
     pub fn knows(&self, hash: &ClaimsHash) -> bool {
@@ -50,13 +53,14 @@ impl Intake {
 
     /// Stores a proof first, so that no receipt ever names one that is not on disk. It blocks.
     pub fn learn(&mut self, proof: &Proof) -> Result<(), FileError> {
-        self.store.keep(proof)?;
+        let is_new = self.store.keep(proof)?;
         let claims = &proof.claims;
         let servers = |audit: &super::policy::Audit| audit.protected.iter().map(|it| it.address()).collect();
         let standing = Standing {
             proof: proof.seal.claims_hash.0,
             admits: self.strictness.admits(claims),
             audited: claims.policy.audit.as_ref().map(servers),
+            is_cited: AtomicBool::new(!is_new).into(),
         };
         self.known.insert(proof.seal.claims_hash, (claims.sandbox.clone(), standing));
         Ok(())
@@ -64,12 +68,20 @@ impl Intake {
 
     /// Makes these the host's proofs, and forgets the rest. A sandbox whose proof was not learnt has none.
     pub fn put_in_force(&mut self, hashes: &[ClaimsHash]) {
-        self.known = hashes.iter().filter_map(|hash| self.known.remove_entry(hash)).collect();
+        let kept = hashes.iter().filter_map(|hash| self.known.remove_entry(hash)).collect();
+        let withdrawn = std::mem::replace(&mut self.known, kept);
         self.source.set(self.known.values().cloned());
+        // The gate has let go of these, so one that no call has met is evidence of nothing.
+        let unmet = withdrawn.into_iter().filter(|(_, (_, standing))| !standing.is_cited.load(Relaxed));
+        unmet.for_each(|(hash, _)| self.store.discard(hash));
     }
 
     /// The host has just confirmed them.
-    pub fn renew(&self) {
+    pub fn renew(&mut self) {
         self.source.renew();
+        if self.touched.elapsed() > TOUCH {
+            self.touched = Instant::now();
+            self.known.keys().for_each(|&hash| self.store.touch(hash));
+        }
     }
 }

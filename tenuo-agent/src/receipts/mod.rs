@@ -2,6 +2,7 @@
 //!
 //! `docs/receipts.md` has the stored formats.
 
+mod archive;
 mod budget;
 mod checkpoint;
 mod entry;
@@ -13,14 +14,20 @@ mod log;
 mod tests;
 mod verify;
 
+use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
 
 use tenuo::receipt::ReceiptPayload;
 use tenuo::{PublicKey, SigningKey};
 
 use crate::sandbox_id::SandboxId;
 use crate::statefile::StateError;
-use budget::Budgets;
+use crate::userfile::folder_of;
+pub use archive::Archive;
+pub use budget::DEFAULT_MIB_PER_DAY;
+use budget::{Allowances, Budgets};
 pub use entry::{BodyMode, Delivery, Entry, Hash, Payload, ResultPayload};
 pub use export::export;
 pub use label::Label;
@@ -52,6 +59,8 @@ pub enum ReceiptError {
     OtherKey(PathBuf),
     #[error("{0} cannot be kept on disk; check that its folder exists and its disk works")]
     Unsound(PathBuf),
+    #[error("{0} is in the way; give each log an archive folder of its own, apart from the log")]
+    Occupied(PathBuf),
     #[error("cannot encode or sign a receipt")]
     Signing,
     #[error("{0} does not exist; name the log with --log")]
@@ -65,6 +74,9 @@ pub struct Receipts {
     decisions: Log,
     results: Option<Log>,
     budgets: Budgets,
+    allowances: Option<Allowances>,
+    dir: PathBuf,
+    free_bytes: AtomicU64,
     signer: PublicKey,
 }
 
@@ -73,7 +85,32 @@ impl Receipts {
         let decisions = Log::open(log, key)?;
         let results =
             with_results.then(|| Log::open(&log.with_extension("results.jsonl"), key)).transpose()?;
-        Ok(Self { decisions, results, budgets: Budgets::default(), signer: key.public_key() })
+        Ok(Self {
+            decisions,
+            results,
+            budgets: Budgets::default(),
+            allowances: None,
+            dir: folder_of(log).into(),
+            free_bytes: 0.into(),
+            signer: key.public_key(),
+        })
+    }
+
+    /// Limits the bytes that each sandbox's allowed calls write in a day.
+    pub fn with_allowance(mut self, bytes: Option<NonZeroU64>) -> Self {
+        self.allowances = bytes.map(Allowances::new);
+        self.look_at_disk();
+        self
+    }
+
+    /// Whether the sandbox's allowance has room for another allowed call.
+    pub fn has_room(&self, sandbox: &SandboxId) -> bool {
+        self.allowances.as_ref().is_none_or(|allowances| allowances.has_room(sandbox))
+    }
+
+    /// The room on the log's disk, a second ago at most.
+    pub fn free_bytes(&self) -> u64 {
+        self.free_bytes.load(Relaxed)
     }
 
     pub fn signer(&self) -> &PublicKey {
@@ -83,6 +120,22 @@ impl Receipts {
     /// Writes a receipt, and gives its hash.
     pub fn write(&self, payload: ReceiptPayload, label: Label) -> Result<Hash, ReceiptError> {
         self.decisions.append(Payload::Decision(payload), label)
+    }
+
+    /// Writes an allowed call's receipt, from its sandbox's allowance.
+    pub fn write_allow(
+        &self,
+        sandbox: Option<&SandboxId>,
+        payload: ReceiptPayload,
+        label: Label,
+    ) -> Result<Hash, ReceiptError> {
+        let variable_bytes =
+            payload.warrant_chain.len() + payload.request_id.len() + payload.action.len() + label.len();
+        let hash = self.write(payload, label)?;
+        if let Some((allowances, sandbox)) = self.allowances.as_ref().zip(sandbox) {
+            allowances.charge(sandbox, variable_bytes);
+        }
+        Ok(hash)
     }
 
     /// Writes a denial's receipt if `account` has budget left, and otherwise counts it under `reason`.
@@ -114,6 +167,7 @@ impl Receipts {
 
     /// Syncs the logs to disk, and rotates one that is full. Call it about once a second.
     pub fn sync(&self) -> Result<(), ReceiptError> {
+        self.look_at_disk();
         self.logs().try_for_each(Log::sync)
     }
 
@@ -136,6 +190,16 @@ impl Receipts {
             }
         }
         written.and(self.logs().try_for_each(|log| log.checkpoint(now)))
+    }
+
+    fn look_at_disk(&self) {
+        // A disk that cannot be asked cannot be written either, which the log reports.
+        let Ok(disk) = nix::sys::statvfs::statvfs(&self.dir) else { return };
+        // A file system with no size, such as a ramfs, has no blocks at all.
+        let free =
+            if disk.blocks() == 0 { i64::MAX as u64 } else { disk.blocks_available() * disk.fragment_size() };
+        self.free_bytes.store(free, Relaxed);
+        self.allowances.iter().for_each(|allowances| allowances.refill(free, Instant::now()));
     }
 
     fn logs(&self) -> impl Iterator<Item = &Log> {

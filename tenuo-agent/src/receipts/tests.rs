@@ -74,6 +74,25 @@ fn a_log_whose_folder_is_gone_takes_no_receipt_until_it_is_back() {
 }
 
 #[test]
+fn an_archive_and_what_is_left_verify_and_the_chain_goes_on() {
+    let (folder, old) = (Folder::new(), Folder::new());
+    for round in 0..3 {
+        let mut log = folder.open();
+        log.segment_bytes = 1;
+        append(&log, 2);
+        log.checkpoint(0).unwrap();
+        Archive::open(&folder.log(), old.0.path()).unwrap().take().unwrap();
+        let (archived, left) = (old.verify(false), folder.verify(true));
+        assert_eq!((archived.valid, archived.entries, left.valid, left.entries), (true, 2 * round, true, 2));
+    }
+    let other = Folder::new();
+    Log::open(&other.log(), &SigningKey::generate()).unwrap();
+    for taken in [&folder, &other] {
+        assert!(matches!(Archive::open(&folder.log(), taken.0.path()), Err(ReceiptError::Occupied(_))));
+    }
+}
+
+#[test]
 fn a_restart_does_not_cover_up_a_cut() {
     let folder = Folder::new();
     let log = folder.open();

@@ -57,6 +57,7 @@ impl Setup {
             openshell_jwt_public_key = "gateway.pub"
             openshell_gateway_id = "{gateway}"
             max_calls_per_sec = 0
+            receipt_mib_per_day = 1_000_000
             {more}"#
         );
         lab.write("config.toml", config);

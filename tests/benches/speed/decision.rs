@@ -128,7 +128,11 @@ struct Ours<'a> {
 impl<'a> Ours<'a> {
     fn open(lab: &Lab, runtime: &'a Runtime, folder: &str, policy: &Value) -> Self {
         let policy = lab.write(&format!("{folder}/policy.json"), policy.to_string());
-        let settings = Settings { calls_per_sec: None, ..Settings::new(policy, lab.path(folder)) };
+        let settings = Settings {
+            calls_per_sec: None,
+            receipt_bytes_per_day: (1 << 60).try_into().ok(),
+            ..Settings::new(policy, lab.path(folder))
+        };
         Self { authority: runtime.block_on(Authority::open(settings)).unwrap(), runtime }
     }
 

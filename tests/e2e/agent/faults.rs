@@ -1,5 +1,6 @@
 //! Faults that the agent must outlast. `cargo xtask soak` causes these and more under load.
 
+use nix::sys::signal::Signal;
 use tenuo_tests::{Agent, Caller, Disk, Lab, Run, Valkey, Workload, eventually, spare_descriptors, tools};
 
 use super::open_policy;
@@ -13,6 +14,11 @@ fn fenced(lab: &Lab) -> (Workload, Caller<'_>) {
     (sandbox, Caller::new(lab, &["box"]))
 }
 
+fn stop(mut agent: Agent) {
+    agent.process.signal(Signal::SIGTERM);
+    assert_eq!(agent.process.wait(), Some(0));
+}
+
 #[track_caller]
 fn await_page(lab: &Lab, page: &str, text: &str) {
     let get = || lab.command("curl").args(["-s", &format!("http://127.0.0.1:9090/{page}")]).run().stdout;
@@ -23,9 +29,7 @@ fn await_page(lab: &Lab, page: &str, text: &str) {
 fn an_agent_that_starts_on_a_full_disk_keeps_fences_and_serves_once_there_is_room() {
     let lab = Lab::new();
     let (disk, (_sandbox, caller)) = (Disk::mount(&lab), fenced(&lab));
-    drop(Agent::start(&lab, MIDDLEWARE));
-    // The killed agent's child may still be writing.
-    std::fs::File::open(lab.path("state/middleware.lock")).unwrap().lock().unwrap();
+    stop(Agent::start(&lab, MIDDLEWARE));
     let mut agent = None;
     disk.while_full(|| {
         agent.insert(lab.agent("run --config agent.toml").start()).wait_for("No space left");
@@ -100,4 +104,43 @@ fn a_record_of_an_open_policy_that_cannot_be_read_keeps_the_gate_shut() {
     lab.write("openshell.yaml", open_policy());
     caller.trust("other", "");
     agent.await_row("box", "policy", "open");
+}
+
+#[test]
+fn only_proofs_that_receipts_name_are_kept_and_an_archive_takes_the_old_ones() {
+    let lab = Lab::new();
+    let ((sandbox, caller), silent) = (fenced(&lab), Workload::isolated().confined());
+    silent.fence(&lab, "silent", "--topology loopback");
+    caller.trust("silent", "");
+    let files = |dir| std::fs::read_dir(lab.path(dir)).into_iter().flatten().map(|it| it.unwrap().path());
+    let is_stored = |id: &str| {
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        files("state/receipts/proofs").any(|path| read(path).contains(&format!("\"{id}\"")))
+    };
+    let agent = Agent::start(&lab, MIDDLEWARE);
+    caller.await_answer("box", "allow");
+    eventually("its proof", || is_stored("silent").then_some(()));
+    drop((sandbox, silent));
+    eventually("its proof to go", || (!is_stored("silent")).then_some(()));
+    assert!(is_stored("box"));
+    stop(agent);
+
+    // As if the log had filled a segment, long after the sandbox ended.
+    let entries = lab.agent("receipts verify --format json").run().ok().json()["entries"].as_u64().unwrap();
+    let segment = lab.path(&format!("state/receipts/receipts.{entries:012}.jsonl"));
+    std::fs::rename(lab.path("state/receipts/receipts.jsonl"), segment).unwrap();
+    lab.command("touch").args(["-d", "2 days ago"]).args(files("state/receipts/proofs")).run().ok();
+    let later = Workload::isolated().confined();
+    later.fence(&lab, "silent", "--topology loopback");
+    let agent = Agent::start(&lab, MIDDLEWARE);
+    caller.await_answer("silent", "allow");
+    stop(agent);
+    assert_eq!(lab.agent("receipts archive --to old --format json").run().ok().json()["segments"], 1);
+    assert!(!is_stored("box"));
+    for part in ["--log old/receipts.jsonl", "--partial"] {
+        assert_eq!(
+            lab.agent(&format!("receipts verify --format json {part}")).run().ok().json()["proven"],
+            1
+        );
+    }
 }

@@ -187,6 +187,23 @@ class Receipts(Case):
             verdicts.count("verifier_failed"),
         )
 
+    def test_a_sandbox_past_its_allowance_is_denied_and_spends_nothing(self):
+        middleware = self.serve("--receipt-mib-per-day 1 --max-calls-per-sec 0")
+        read, approved = self.call("read_logs", READ), self.approved()
+        verdicts = (middleware.verdict(read) for _ in range(2000))
+        self.assertEqual(next(it for it in verdicts if it != "allow"), "rate_limited")
+        size = (self.dir / "state/receipts/receipts.jsonl").stat().st_size
+        self.assertAlmostEqual(size / 2**20, 1, delta=0.2)
+        self.assertRegex(
+            middleware.get("/metrics")[1], r"tenuo_agent_receipts_free_bytes [1-9]"
+        )
+        # A little is forgiven each second, so a call may get through now and then.
+        expected = {"rate_limited": "allow", "allow": "approval_replayed"}[
+            middleware.verdict(approved)
+        ]
+        middleware.stop()
+        self.assertEqual(self.serve().verdict(approved), expected)
+
     def test_a_log_that_tenuos_sdk_wrote(self):
         key, authorizer = (
             SigningKey.generate(),
