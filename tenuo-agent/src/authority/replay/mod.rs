@@ -110,6 +110,12 @@ pub enum ReplayError {
     Task(#[from] tokio::task::JoinError),
 }
 
+impl ReplayError {
+    fn is_timeout(&self) -> bool {
+        matches!(self, Self::Timeout) || matches!(self, Self::Valkey(error) if error.is_timeout())
+    }
+}
+
 pub enum ReplayStore {
     Embedded(Arc<Embedded>),
     Valkey(Box<Valkey>),

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use redis::Script;
@@ -65,8 +65,14 @@ impl Valkey {
             seen_path,
             reported_loss: AtomicI64::new(0),
         };
-        store.check(now).await?;
-        Ok(store)
+        // No call waits for this first answer, so a busy store gets longer.
+        let deadline = Instant::now() + START_TIMEOUT;
+        loop {
+            match store.check(now).await {
+                Err(error) if error.is_timeout() && Instant::now() < deadline => {}
+                result => return result.map(|()| store),
+            }
+        }
     }
 
     pub async fn spend(&self, claims: &[Claim], now: i64) -> Result<Spending, ReplayError> {
