@@ -79,6 +79,8 @@ impl Fences {
         let _lock = lock(&self.dir)?;
         for record in removed {
             if self.maps.records.current(&record)?.is_some_and(|record| record.removed) {
+                // Whoever took it down may have failed, or been killed, at this step.
+                self.drop_unneeded_hooks(&record)?;
                 self.forget(&record)?;
             }
         }

@@ -107,18 +107,20 @@ impl Fences {
             let dir = cgroup::mount_point().unwrap_or_default().join(&changed.cgroup);
             fs::metadata(dir).is_ok_and(|dir| dir.nlink() > 2)
         };
-        if !changed.removed && !has_children() {
-            return Ok(());
-        }
-        let needed: HashSet<_> =
-            self.list()?.iter().map(|record| record.cgroup_ids[self.hooked_depth(record)]).collect();
-        let hooked = names_in(&all).filter_map(|name| name.parse().ok());
         // A pin that no record explains is left alone: it may be all that still fences something.
-        let is_related = |id: &u64| !changed.removed || changed.cgroup_ids.contains(id);
-        hooked
-            .filter(is_related)
-            .filter(|id| !needed.contains(id))
-            .try_for_each(|id| pins::remove_all(&self.hook_dir(id)))
+        let mut hooked: Vec<u64> = if changed.removed {
+            changed.cgroup_ids.iter().copied().filter(|&id| self.hook_dir(id).exists()).collect()
+        } else if has_children() {
+            names_in(&all).filter_map(|name| name.parse().ok()).collect()
+        } else {
+            Vec::new()
+        };
+        if !hooked.is_empty() {
+            let needed: HashSet<_> =
+                self.list()?.iter().map(|record| record.cgroup_ids[self.hooked_depth(record)]).collect();
+            hooked.retain(|id| !needed.contains(id));
+        }
+        hooked.into_iter().try_for_each(|id| pins::remove_all(&self.hook_dir(id)))
     }
 
     /// How far down the sandbox's cgroup path its hooks belong: on the topmost cgroup that has them.

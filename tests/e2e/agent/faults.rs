@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use tenuo_tests::{Agent, Caller, Disk, Lab, Run, Valkey, Workload, eventually, spare_descriptors, tools};
 
 use super::open_policy;
-use crate::fence::listed;
+use crate::fence::{listed, map_entries, pins};
 
 const MIDDLEWARE: &str = "[middleware]\ninsecure_dev = true\npolicy = 'trust.json'";
 
@@ -74,11 +74,26 @@ fn no_shortage_of_descriptors_makes_a_running_sandbox_look_ended() {
 }
 
 #[test]
+fn a_removal_that_was_cut_short_leaves_no_pin() {
+    let lab = Lab::new();
+    let sandbox = Workload::isolated();
+    sandbox.fence(&lab, "box", "--topology loopback");
+    // The folder of its pins cannot be deleted while it holds a mount point.
+    let obstacle = pins(&lab, "cgroups")[0].with_file_name("obstacle");
+    std::fs::create_dir(&obstacle).unwrap();
+    lab.command("mount").args(["-t", "tmpfs", "none"]).arg(&obstacle).run().ok();
+    assert_ne!(lab.agent("fence remove box").run().status, Some(0));
+    lab.command("umount").arg(&obstacle).run().ok();
+    lab.agent("events").run().ok();
+    assert_eq!((pins(&lab, "cgroups").len(), map_entries(&lab)), (0, 0));
+}
+
+#[test]
 fn an_agent_that_is_short_of_descriptors_keeps_its_pins_and_catches_up() {
     let lab = Lab::new();
     let mut agent = Agent::start(&lab, "");
-    let pins = || std::fs::read_dir(lab.pin_dir().join("v1/maps")).unwrap().count();
-    let (before, mut sandboxes) = (pins(), Vec::new());
+    let maps = || std::fs::read_dir(lab.pin_dir().join("v1/maps")).unwrap().count();
+    let (before, mut sandboxes) = (maps(), Vec::new());
     for spare in 0..4 {
         spare_descriptors(agent.process.pid(), Some(spare));
         sandboxes.push(Workload::isolated().confined());
@@ -86,7 +101,7 @@ fn an_agent_that_is_short_of_descriptors_keeps_its_pins_and_catches_up() {
         agent.process.wait_for("Too many open files");
         // Time to do harm in. None is needed to pass.
         std::thread::sleep(std::time::Duration::from_millis(400));
-        assert_eq!(pins(), before);
+        assert_eq!(maps(), before);
     }
     spare_descriptors(agent.process.pid(), None);
     (0..4).for_each(|index| drop(agent.await_row(&format!("box-{index}"), "kernel", "closed")));
