@@ -8,11 +8,12 @@ use ed25519_dalek::VerifyingKey;
 use quick_cache::sync::Cache;
 use tenuo::planes::DEFAULT_CLOCK_TOLERANCE_SECS;
 use tenuo::wire::{self, WarrantStack};
-use tenuo::{ApprovalGateMap, Authorizer, ErrorCode, PublicKey, Warrant, WarrantId, meta_envelope};
+use tenuo::{ApprovalGateMap, Authorizer, ErrorCode, PublicKey, Warrant, WarrantId};
 
 use super::Denial;
 use super::decision::Evidence;
 use super::policy::Sandbox;
+use crate::warrant::{check_chain, decode_links, footprint};
 
 /// The bound on the cache, by an estimate that errs on the high side.
 const CACHE_BYTES: u64 = 128 << 20;
@@ -74,13 +75,11 @@ impl ChainCache {
             chain.check_dates(trust.now)?;
             return Ok(chain);
         }
-        let unreadable =
-            || Denial::invalid("the warrant is not a chain of validly signed warrants of at most 64 KiB");
-        let warrants = WarrantStack(meta_envelope::decode_warrant_chain(text).map_err(|_| unreadable())?);
-        let chain = Arc::new(Chain::new(&warrants).ok_or_else(unreadable)?);
+        let warrants = WarrantStack(decode_links(text).map_err(|error| Denial::invalid(error.to_string()))?);
+        let chain = Arc::new(Chain::new(&warrants).ok_or(ErrorCode::InvalidPayloadStructure)?);
         evidence.chain = Some(chain.clone());
         chain.check_standing(trust)?;
-        super::check_regexes(&warrants.0).map_err(|limit| Denial::invalid(limit.to_string()))?;
+        check_chain(&warrants.0)?;
         chain.authorizer().verify_chain_as_of(&warrants.0, trust.now)?;
         self.0.insert(text.into(), chain.clone());
         Ok(chain)
@@ -144,11 +143,7 @@ struct Footprint;
 
 impl quick_cache::Weighter<String, Arc<Chain>> for Footprint {
     fn weight(&self, text: &String, chain: &Arc<Chain>) -> u64 {
-        // Past its keys and times, a byte of a warrant can decode to a 32-byte value, and a tool to a tree node.
-        let size = |it: &Warrant| {
-            32 * it.payload_bytes.len().saturating_sub(128) + 2048 * (1 + it.payload.tools.len())
-        };
-        let decoded: usize = chain.gated.iter().chain([&chain.leaf]).map(size).sum();
+        let decoded: usize = chain.gated.iter().chain([&chain.leaf]).map(footprint).sum();
         (text.len() + chain.encoded.len() + decoded) as u64
     }
 }

@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use tenuo::approval_gate::ArgApprovalGate;
 use tenuo::constraints::{All, Any, Constraint, ConstraintSet, Exact, Not, RegexConstraint};
-use tenuo::{ApprovalGateMap, SigningKey, ToolApprovalGate, Warrant, meta_envelope};
+use tenuo::{SigningKey, Warrant, meta_envelope};
 
 use super::gate::{Gate, Gating, Passage, Standing};
-use super::{Authority, Decision, Evidence, Reason, RegexLimit, Request, Settings, check_regexes};
+use super::{Authority, Decision, Evidence, Reason, Request, Settings};
 use crate::clock::unix_now;
 use crate::keys;
 
@@ -79,39 +78,11 @@ async fn a_padded_chain_uses_up_the_rate_limit_sooner() {
 }
 
 #[tokio::test]
-async fn a_chain_with_too_many_nested_regexes_is_denied() {
-    let nested = |count| All::new([Not::new(any(count, regex("b"))).into()]).into();
-    assert_eq!(burst(nested(2)).await, (50, Reason::RateLimited));
-    assert_eq!(burst(nested(65)).await, (0, Reason::InvalidRequest));
-}
-
-#[test]
-fn regexes_are_counted_wherever_tenuo_compiles_them() {
-    let values = |count| any(count, Exact::new("a").into());
-    let not = |constraint| Constraint::from(Not::new(constraint));
-    let gated = |constraint| {
-        let (mut gates, mut warrant) = (ApprovalGateMap::new(), warrant(values(1)));
-        let arguments = [("x".into(), ArgApprovalGate::Constraint(constraint))];
-        gates.insert("t".into(), ToolApprovalGate::with_args(arguments.into()));
-        let encoded = tenuo::encode_approval_gate_map(&gates).unwrap();
-        warrant.payload.extensions.insert(tenuo::APPROVAL_GATE_EXTENSION_KEY.into(), encoded);
-        warrant
-    };
-    for (n, expected) in [(64, Ok(())), (65, Err(RegexLimit::Count))] {
-        for chain in [
-            vec![warrant(any(n, regex("a"))); 3],
-            vec![gated(any(n, regex("a")))],
-            vec![warrant(any(1, regex("a"))), warrant(values(n))],
-            vec![gated(any(1, regex("a"))), gated(values(n))],
-            vec![warrant(not(values(n - 1))), warrant(not(any(1, regex("a"))))],
-            vec![warrant(regex(&format!("(?i){}", "[a]".repeat(n - 1))))],
-        ] {
-            assert_eq!(check_regexes(&chain), expected);
-        }
-    }
-    let alone = |pattern: &str| check_regexes(&[warrant(any(1, regex(pattern)))]);
-    assert_eq!([alone(r"^\w+@\w+\.\w+$"), alone("^[a-zA-Z0-9_]{1,255}$")], [Ok(()), Ok(())]);
-    assert_eq!([alone(r"\w{20}"), alone(&"a".repeat(1025))], [Err(RegexLimit::Size), Err(RegexLimit::Size)]);
+async fn nested_regexes_are_matched_unless_they_cost_too_much() {
+    let none_of = |count, pattern| All::new([Not::new(any(count, regex(pattern))).into()]).into();
+    assert_eq!(burst(none_of(2, "b")).await, (50, Reason::RateLimited));
+    assert_eq!(burst(none_of(2, "a")).await, (0, Reason::ConstraintDenied));
+    assert_eq!(burst(none_of(1100, "b")).await, (0, Reason::InvalidRequest));
 }
 
 #[tokio::test]

@@ -1,14 +1,15 @@
 //! Decides one request: policy, warrant, approvals, replay, revocation and receipt. It knows no transport.
 
 mod chain;
+mod compiled;
 mod decision;
 pub mod gate;
+mod lane;
 #[cfg(test)]
 mod limit_tests;
 pub mod policy;
 mod rate;
 mod reason;
-mod regexes;
 pub mod replay;
 mod results;
 mod screen;
@@ -34,11 +35,11 @@ use chain::{ChainCache, Trust};
 use decision::Evidence;
 pub use decision::{Decision, Outcome, Request, Verdict};
 use gate::{Gating, Passage};
+use lane::Turn;
 use policy::{ForwardProof, LivePolicy, PathProof, Policy, PolicyError, PolicySource, Sandbox};
 pub use rate::DEFAULT_CALLS_PER_SEC;
 use rate::Rate;
 pub use reason::{Denial, Reason};
-pub use regexes::{RegexLimit, check_regexes};
 pub use replay::DEFAULT_KEY_PREFIX;
 use replay::{Claim, Kind, ReplayError, ReplayStore, Spending};
 use results::Awaited;
@@ -159,8 +160,17 @@ impl Authority {
     }
 
     pub async fn decide(&self, request: &Request<'_>) -> Verdict {
+        let turn = self.turn(request).await;
         let passage = self.passage(request).await;
-        self.decide_at(request, passage, unix_now()).await
+        self.decide_at(request, turn, passage, unix_now()).await
+    }
+
+    /// Waits behind the sandbox's other requests, if it has been slow or is over its rate.
+    async fn turn(&self, request: &Request<'_>) -> Option<Turn> {
+        let (id, now) = (request.sandbox_id.parse().ok()?, Instant::now());
+        let queue = |sandbox: &Sandbox| sandbox.lane.queue(self.rate.is_over(&sandbox.meter, now), now);
+        let queue = self.policy.current().sandbox(&id).and_then(queue)?;
+        Some(queue.await)
     }
 
     /// It may wait for a proof, so it comes before the clock and the policy are read for the decision.
@@ -185,15 +195,29 @@ impl Authority {
         }
     }
 
-    async fn decide_at(&self, request: &Request<'_>, passage: Passage, now: i64) -> Verdict {
+    async fn decide_at(
+        &self,
+        request: &Request<'_>,
+        turn: Option<Turn>,
+        passage: Passage,
+        now: i64,
+    ) -> Verdict {
         let started = Instant::now();
         let policy = self.policy.current();
         let mut decision = Decision::begin(request, passage, now);
         let sandbox = decision.sandbox.as_ref().and_then(|id| policy.sandbox(id));
         let mut evidence = Evidence::default();
         let mut body = None;
-        decision.outcome = match self.check(request, &policy, sandbox, started, &mut decision, &mut evidence)
-        {
+        let mut check = || self.check(request, &policy, sandbox, started, &mut decision, &mut evidence);
+        let checked = match sandbox {
+            Some(sandbox) => {
+                let (checked, took) = sandbox.lane.run(turn, check);
+                self.rate.surcharge(&sandbox.meter, (took.as_micros() / SLOW_CALL.as_micros()) as u64);
+                checked
+            }
+            None => check(),
+        };
+        decision.outcome = match checked {
             Ok(None) => Outcome::Passed,
             Ok(Some(cleared)) => {
                 body = cleared.body;
@@ -238,7 +262,6 @@ impl Authority {
         let authorized = screen::screen(&sandbox.entry, request, record).and_then(|call| {
             call.map(|call| Ok((self.authorize(&call, trust, evidence)?, call))).transpose()
         });
-        self.rate.surcharge(&sandbox.meter, (started.elapsed().as_micros() / SLOW_CALL.as_micros()) as u64);
         let Some((Grant { proof, approvals }, call)) = authorized? else { return Ok(None) };
         if let Some(denial) = record.passage.denial() {
             return Err(denial);

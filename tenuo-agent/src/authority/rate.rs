@@ -35,6 +35,12 @@ impl Rate {
         self.cost == 0 || meter.0.fetch_update(Relaxed, Relaxed, next).is_ok()
     }
 
+    /// Whether the sandbox has all but used its burst up. It then stays so for as long as it floods.
+    pub fn is_over(&self, meter: &Meter, at: Instant) -> bool {
+        let nearly = at.saturating_duration_since(self.epoch) + BURST - BURST / 50;
+        meter.0.load(Relaxed) > nearly.as_nanos() as u64
+    }
+
     /// Counts an admitted call that was costly as `calls` more.
     pub fn surcharge(&self, meter: &Meter, calls: u64) {
         if calls > 0 {
@@ -53,6 +59,8 @@ mod tests {
         let admitted =
             |secs| (0..100).filter(|_| rate.admit(&meter, rate.epoch + Duration::from_secs(secs))).count();
         assert_eq!([admitted(0), admitted(0), admitted(2), admitted(60)], [50, 0, 20, 50]);
+        let is_over = |secs| rate.is_over(&meter, rate.epoch + Duration::from_secs(secs));
+        assert_eq!([is_over(60), is_over(61)], [true, false]);
         rate.surcharge(&meter, 15);
         assert_eq!(admitted(62), 5);
     }

@@ -6,6 +6,7 @@ use std::fmt;
 use tenuo::ErrorCode;
 
 use crate::mcp::Malformed;
+use crate::warrant::TooCostly;
 
 macro_rules! reasons {
     ($($name:ident = $code:literal,)*) => {
@@ -77,6 +78,12 @@ impl Denial {
 impl From<Malformed> for Denial {
     fn from(malformed: Malformed) -> Self {
         Self::invalid(malformed.to_string())
+    }
+}
+
+impl From<TooCostly> for Denial {
+    fn from(limit: TooCostly) -> Self {
+        Self::invalid(limit.to_string())
     }
 }
 

@@ -4,20 +4,21 @@
 //! the chain has already passed. The proof's signature gets the same strict check from a newer,
 //! faster ed25519-dalek than the crate's.
 
-use quick_cache::sync::Cache;
+use std::collections::HashMap;
+
 use tenuo::approval::{ApprovalPayload, SignedApproval, compute_request_hash};
-use tenuo::constraints::{Constraint, ConstraintSet, RegexConstraint};
+use tenuo::constraints::ConstraintSet;
 use tenuo::meta_envelope::{self, MAX_APPROVALS};
 use tenuo::warrant::{POP_MAX_WINDOWS, POP_TIMESTAMP_WINDOW_SECS as WINDOW_SECS, WarrantType};
 use tenuo::{ErrorCode, MAX_WARRANT_TTL_SECS, SIGNATURE_CONTEXT, Signature};
 
 use super::chain::{Chain, ChainCache, Trust};
+use super::compiled::Regexes;
 use super::decision::Evidence;
 use super::replay::Claim;
 use super::{Denial, Reason};
 use crate::mcp::{self, Arguments, Envelope};
-
-const CACHED_REGEXES: usize = 128;
+use crate::warrant::check_call;
 
 /// What an authorized call would use up.
 #[derive(Debug)]
@@ -28,13 +29,12 @@ pub struct Grant {
 
 pub struct Verifier {
     pub chains: ChainCache,
-    /// Tenuo compiles a decoded regex on every match. `None` marks one that is not valid.
-    regexes: Cache<String, Option<RegexConstraint>>,
+    regexes: Regexes,
 }
 
 impl Verifier {
     pub fn new(chains: ChainCache) -> Self {
-        Self { chains, regexes: Cache::new(CACHED_REGEXES) }
+        Self { chains, regexes: Regexes::new() }
     }
 
     pub fn authorize(
@@ -61,7 +61,8 @@ impl Verifier {
             compute_request_hash(&chain.leaf_id, tool, arguments, Some(leaf.authorized_holder()));
         evidence.proof = Some((signature.clone(), request_hash));
 
-        self.compiled(constraints).as_ref().unwrap_or(constraints).matches(arguments)?;
+        check_call(leaf, chain.gates.as_ref().ok().and_then(Option::as_ref), tool, arguments)?;
+        self.regexes.compile_all(constraints).as_ref().unwrap_or(constraints).matches(arguments)?;
         let gates = chain.gates.as_ref().map_err(|code| *code)?.as_ref();
         if constraints.allow_unknown() || (constraints.is_empty() && gates.is_some()) {
             refuse_twins(constraints, arguments)?;
@@ -71,23 +72,6 @@ impl Verifier {
             false => Vec::new(),
         };
         Ok(Grant { proof: Claim::proof(&signature, window), approvals })
-    }
-
-    /// The same constraints with their regexes compiled, or `None` if they have none.
-    fn compiled(&self, constraints: &ConstraintSet) -> Option<ConstraintSet> {
-        let mut compiled = None;
-        for (field, constraint) in constraints.iter() {
-            let Constraint::Regex(regex) = constraint else { continue };
-            let kept = self.regexes.get(&regex.pattern).unwrap_or_else(|| {
-                let kept = RegexConstraint::new(&regex.pattern).ok();
-                self.regexes.insert(regex.pattern.clone(), kept.clone());
-                kept
-            });
-            if let Some(kept) = kept {
-                compiled.get_or_insert_with(|| constraints.clone()).insert(field, Constraint::Regex(kept));
-            }
-        }
-        compiled
     }
 }
 
@@ -118,9 +102,13 @@ fn signed_window(
 
 /// Where a warrant lets unlisted arguments through, `ENV` must not stand in for the `env` that was checked.
 fn refuse_twins(constraints: &ConstraintSet, arguments: &Arguments) -> Result<(), Denial> {
-    let has_twin =
-        |name: &String| arguments.keys().any(|other| other != name && mcp::same_ignoring_case(other, name));
-    if arguments.keys().any(|name| constraints.get(name).is_none() && has_twin(name)) {
+    // For each folded name, how many arguments have it, and whether one of them is unlisted.
+    let mut names = HashMap::<String, (usize, bool)>::new();
+    for name in arguments.keys() {
+        let (count, is_unlisted) = names.entry(mcp::folded(name).collect()).or_default();
+        (*count, *is_unlisted) = (*count + 1, *is_unlisted || constraints.get(name).is_none());
+    }
+    if names.values().any(|&(count, is_unlisted)| count > 1 && is_unlisted) {
         let detail = "two arguments differ only in letter case, and a server may take one for the other";
         return Err(Denial::new(Reason::ConstraintDenied, ErrorCode::ConstraintViolation.name(), detail));
     }

@@ -24,14 +24,16 @@ pub fn string(raw: &str) -> Option<Cow<'_, str>> {
 }
 
 /// Whether some parser would take the two keys for one.
+pub fn same_ignoring_case(a: &str, b: &str) -> bool {
+    folded(a).eq(folded(b))
+}
+
+/// What the laxest parser makes of a key.
 ///
 /// Go's folds Unicode case (`ſ` is `s`) and can skip `_` and `-`; those in C stop at a NUL.
-pub fn same_ignoring_case(a: &str, b: &str) -> bool {
-    fn folded(key: &str) -> impl Iterator<Item = char> {
-        let letters = key.chars().take_while(|&c| c != '\0').filter(|c| !matches!(c, '_' | '-'));
-        letters.flat_map(char::to_uppercase).filter_map(|c| c.to_lowercase().next())
-    }
-    folded(a).eq(folded(b))
+pub fn folded(key: &str) -> impl Iterator<Item = char> {
+    let letters = key.chars().take_while(|&c| c != '\0').filter(|c| !matches!(c, '_' | '-'));
+    letters.flat_map(char::to_uppercase).filter_map(|c| c.to_lowercase().next())
 }
 
 /// One level of an object. Its `&str`s are slices of the text that it was parsed from.

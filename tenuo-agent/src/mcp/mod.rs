@@ -15,7 +15,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 pub use call::{Arguments, Envelope, ToolCall};
 use json::Object;
-pub use json::same_ignoring_case;
+pub use json::{folded, same_ignoring_case};
 
 pub const TOOLS_CALL: &str = "tools/call";
 

@@ -22,6 +22,7 @@ use futures_util::StreamExt;
 use tenuo::PublicKey;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
+use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, ServerTlsConfig};
 
@@ -44,6 +45,10 @@ pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr
 
 /// Above OpenShell's largest message, so that an oversized body gets a denial and not a transport error.
 const MAX_MESSAGE_BYTES: usize = 5 << 20;
+/// Of one connection. OpenShell's supervisor opens at most 64, and more wait.
+const MAX_STREAMS: u32 = 256;
+/// For a request to arrive whole and get its turn. A response's stream lasts as long as the response.
+const MAX_WAIT: Duration = Duration::from_secs(10);
 /// How long calls in progress get to finish at the end.
 const DRAIN: Duration = Duration::from_secs(2);
 
@@ -111,7 +116,8 @@ impl Server {
     /// Loads the policy and the keys, and opens the stores.
     pub async fn open(config: Config) -> Result<Self, ServeError> {
         let mut transport = tonic::transport::Server::builder()
-            .max_concurrent_streams(1024)
+            .max_concurrent_streams(MAX_STREAMS)
+            .timeout(MAX_WAIT)
             .http2_keepalive_interval(Some(Duration::from_secs(60)));
         let mut callers = None;
         if let Security::Tls(credentials) = &config.security {
@@ -156,8 +162,12 @@ impl Server {
         let service = Arc::new(self.service);
         let requests = SupervisorMiddlewareServer::from_arc(service.clone())
             .max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let responses =
-            HttpResponsePreReturnServer::from_arc(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let responses = HttpResponsePreReturnServer::from_arc(service.clone())
+            .max_decoding_message_size(MAX_MESSAGE_BYTES);
+        // A message is read whole before its method runs, so strangers are turned away before that.
+        let requests = InterceptedService::new(requests, move |request: tonic::Request<()>| {
+            service.caller(request.metadata()).map(|_| request)
+        });
         let stop = CancellationToken::new();
         let grpc = self
             .transport

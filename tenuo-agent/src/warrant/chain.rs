@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use tenuo::meta_envelope::{self, MetaError};
+use tenuo::meta_envelope;
 use tenuo::{Authorizer, PublicKey, Warrant};
 
 use crate::userfile::{self, FileError};
@@ -27,6 +27,8 @@ pub enum ChainError {
     Malformed,
     #[error("the chain is larger than the 64 KiB that a call can carry; grant less, or use fewer links")]
     TooLarge,
+    #[error("a warrant is nested too deeply for its size; flatten its constraints and their values")]
+    TooDeep,
 }
 
 impl Chain {
@@ -48,11 +50,7 @@ impl Chain {
 
     /// Reads a chain or a lone warrant, in base64 of either alphabet, PEM or raw CBOR.
     pub fn decode(bytes: &[u8]) -> Result<Self, ChainError> {
-        match meta_envelope::decode_warrant_chain(&token(bytes)) {
-            Ok(links) => Self::new(links),
-            Err(MetaError::PayloadTooLarge) => Err(ChainError::TooLarge),
-            Err(_) => Err(ChainError::Malformed),
-        }
+        Self::new(super::decode_links(&token(bytes))?)
     }
 
     /// The chain in standard base64, as a call carries it.

@@ -7,8 +7,8 @@ use tenuo::{ApprovalGateMap, ConstraintSet, PublicKey, SigningKey, ToolApprovalG
 
 use super::capabilities::{constraints_on, describe};
 use super::{Capabilities, Chain, ChainError};
+use super::{TooCostly, check_chain};
 use crate::authority::policy::ANY;
-use crate::authority::{RegexLimit, check_regexes};
 use crate::keys;
 
 /// What a root warrant allows.
@@ -64,7 +64,7 @@ pub enum MintError {
     #[error(transparent)]
     Chain(#[from] ChainError),
     #[error(transparent)]
-    Regexes(#[from] RegexLimit),
+    Cost(#[from] TooCostly),
 }
 
 impl Grant {
@@ -100,7 +100,7 @@ impl Grant {
                 .extension(tenuo::APPROVAL_GATE_EXTENSION_KEY, tenuo::encode_approval_gate_map(&gates)?);
         }
         let chain = Chain::new(vec![builder.build(issuer)?])?;
-        check_regexes(chain.links())?;
+        check_chain(chain.links())?;
         Ok(chain)
     }
 }
@@ -123,7 +123,7 @@ impl Narrowing {
             builder = builder.max_depth(leaf.depth() + 1);
         }
         let chain = Chain::new([parent.links(), &[builder.build(key)?]].concat())?;
-        check_regexes(chain.links())?;
+        check_chain(chain.links())?;
         chain.verify_links()?;
         Ok(chain)
     }

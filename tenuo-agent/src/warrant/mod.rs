@@ -4,7 +4,13 @@
 
 mod capabilities;
 mod chain;
+mod cost;
+#[cfg(test)]
+mod cost_tests;
+mod decode;
+mod footprint;
 mod mint;
+mod regexes;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -12,5 +18,8 @@ mod tests;
 pub use capabilities::{Capabilities, InvalidCapabilities, allowed_arguments};
 pub(crate) use chain::token;
 pub use chain::{Chain, ChainError};
+pub use cost::{Cost, TooCostly, check_call, check_chain};
+pub use decode::decode_links;
+pub use footprint::footprint;
 pub use mint::{Gate, Grant, MintError, Narrowing};
 pub use summary::Summary;

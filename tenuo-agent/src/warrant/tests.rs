@@ -98,8 +98,8 @@ fn a_regex_that_the_middleware_would_refuse_is_not_minted() {
     let parent = root(json!({"t": {}}));
     let mint =
         |regex| tighten(json!({"t": {"x": {"regex": regex}}})).mint(&parent, &key(2), &key(3).public_key());
-    assert!(mint(r"\w+").is_ok());
-    assert!(matches!(mint(r"\w{20}"), Err(MintError::Regexes(_))));
+    assert!(mint(r"\w{1,64}").is_ok());
+    assert!(matches!(mint(&"a".repeat(5000)), Err(MintError::Cost(_))));
 }
 
 #[test]

@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use tenuo::PublicKey;
 
+use super::lane::Lane;
 use super::rate::Meter;
 use crate::sandbox_id::SandboxId;
 use crate::statefile::StateError;
@@ -72,6 +73,7 @@ pub struct Sandbox {
     /// The sandbox's own list, if any, and then those at the top level that its roots signed.
     pub lists: Vec<Arc<RevocationList>>,
     pub(super) meter: Meter,
+    pub(super) lane: Lane,
 }
 
 impl Sandbox {
@@ -117,7 +119,10 @@ impl Policy {
                 .collect();
             let roots: Vec<_> = entry.trusted_roots.iter().map(|root| root.0.to_bytes()).collect();
             let roots_digest = tenuo::trusted_roots_digest(&roots);
-            sandboxes.insert(id, Sandbox { entry, roots_digest, lists, meter: Meter::default() });
+            sandboxes.insert(
+                id,
+                Sandbox { entry, roots_digest, lists, meter: Meter::default(), lane: Lane::default() },
+            );
         }
         Ok(Self {
             version: document.version.get(),
