@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -23,9 +24,10 @@ use crate::sandbox_id::SandboxId;
 use crate::statefile::{self, Stored};
 use crate::text::error_chain;
 
-/// A change is noticed within this time plus one answer of the CLI.
+/// A change is noticed within this time plus a turn at the CLI and its answer.
 const POLL: Duration = Duration::from_secs(5);
 const CLI_TIMEOUT: Duration = Duration::from_secs(4);
+const MAX_QUEUE: Duration = Duration::from_secs(4);
 const CLIS_AT_ONCE: usize = 4;
 /// An embedded sandbox is fenced a moment before it can be found.
 const EMBEDDED_START: Duration = Duration::from_millis(500);
@@ -107,16 +109,17 @@ impl Policies {
                 shared.inbox.send(Message::Audited(serial, Box::new(Audited { part, is_trusted: false })));
             return AbortOnDropHandle::new(tokio::spawn(async {}));
         }
-        let mut follower = Follower { last: None, audited: None };
+        let mut follower = Follower { serial, last: None, audited: None };
         AbortOnDropHandle::new(tokio::spawn(async move {
             let mut trust = shared.trust.subscribe();
             loop {
                 let policy = trust.borrow_and_update().clone();
                 let audited = follower.audit(&shared, policy.as_deref(), &id, name.as_deref()).await;
-                if follower.last.replace(audited.clone()).as_ref() != Some(&audited) {
-                    let _ = shared.inbox.send(Message::Audited(serial, Box::new(audited)));
-                }
-                let _ = timeout(POLL, trust.changed()).await;
+                follower.tell(&shared, audited);
+                // The trust policy changes with each new sandbox, which is no reason to run the CLI for all.
+                let servers = |trust: &Option<Arc<trust::Policy>>| protected(trust.as_ref()?, &id);
+                let audited = servers(&policy);
+                let _ = timeout(POLL, trust.wait_for(|now| servers(now) != audited)).await;
             }
         }))
     }
@@ -127,12 +130,34 @@ impl Stored for PolicyPart {
 }
 
 struct Follower {
+    serial: Serial,
     last: Option<Audited>,
     /// What the last audit was of, and when.
     audited: Option<(Arc<Policy>, Option<BTreeSet<Protected>>, Instant)>,
 }
 
 impl Follower {
+    fn tell(&mut self, shared: &Shared, audited: Audited) {
+        if self.last.replace(audited.clone()).as_ref() != Some(&audited) {
+            let _ = shared.inbox.send(Message::Audited(self.serial, Box::new(audited)));
+        }
+    }
+
+    /// Waits for a turn at the CLI. A `closed` that grows old meanwhile is withdrawn.
+    async fn turn<'a>(&mut self, shared: &'a Shared) -> Option<SemaphorePermit<'a>> {
+        let mut turn = pin!(shared.clis.acquire());
+        if let Ok(turn) = timeout(MAX_QUEUE, &mut turn).await {
+            return turn.ok();
+        }
+        if self.last.as_ref().is_some_and(|last| last.part.verdict == Verdict::Closed) {
+            let why =
+                "OpenShell's CLI cannot keep up with this host's sandboxes; run fewer, or check its gateway";
+            self.audited = None;
+            self.tell(shared, Audited { part: PolicyPart::unknown(why), is_trusted: true });
+        }
+        turn.await.ok()
+    }
+
     async fn audit(
         &mut self,
         shared: &Shared,
@@ -165,7 +190,8 @@ impl Follower {
             if self.last.is_none() && name.is_none() {
                 let _ = timeout(EMBEDDED_START, embedded(&shared.state_dir, id)).await;
             }
-            let _turn = shared.clis.acquire().await;
+            let is_asked = name.is_some() && shared.openshell.policy_file.is_none();
+            let _turn = if is_asked { self.turn(shared).await } else { None };
             fetch(&shared.openshell, &shared.state_dir, id, name).await
         };
         let part = match (fetch.await, last) {
@@ -240,6 +266,6 @@ pub async fn fetch(
     let name =
         name.ok_or("no OpenShell policy was given, and the sandbox has no name to ask OpenShell for one")?;
     let cli = openshell.cli().map_err(|error| failed(&error))?;
-    let policy = timeout(CLI_TIMEOUT, cli.policy(name)).await.map_err(|error| failed(&error))?;
+    let policy = timeout(CLI_TIMEOUT, cli.policy(name, id)).await.map_err(|error| failed(&error))?;
     Ok((format!("the effective policy of {name}, from OpenShell"), policy.map_err(|error| failed(&error))?))
 }

@@ -5,14 +5,17 @@ use std::io;
 use std::process::Stdio;
 use std::time::Duration;
 
+use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
 use super::policy::{InvalidPolicy, Policy};
 use crate::account::Account;
+use crate::sandbox_id::SandboxId;
 
 /// A sandbox decides how much a command in it prints, so there is a limit.
-const MAX_OUTPUT_BYTES: u64 = 64 << 20;
+const MAX_OUTPUT_MIB: u64 = 64;
+const MAX_COMPLAINT_MIB: u64 = 1;
 const DEFAULT_WORKSPACE: &str = "default";
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -44,6 +47,12 @@ pub enum CliError {
     Failed(String),
     #[error("OpenShell gave a policy that cannot be read")]
     Policy(#[from] InvalidPolicy),
+    #[error("OpenShell's answer does not say which sandbox it is about")]
+    Anonymous(#[source] serde_json::Error),
+    #[error(
+        "the sandbox of that name has the id {0}, so it is another one; if the CLI asks another gateway, set `gateway_endpoint` in [openshell]"
+    )]
+    Namesake(SandboxId),
 }
 
 impl Cli {
@@ -56,13 +65,23 @@ impl Cli {
 
     /// A sandbox's effective policy, with its providers' rules. Its lines are those of the export.
     ///
-    /// `sandbox` is a name from [`full_name`].
-    pub async fn policy(&self, sandbox: &str) -> Result<Policy, CliError> {
+    /// `sandbox` is a name from [`full_name`]. Names repeat across gateways, so the answer must have this `id`.
+    pub async fn policy(&self, sandbox: &str, id: &SandboxId) -> Result<Policy, CliError> {
+        #[derive(Deserialize)]
+        struct Answer {
+            id: SandboxId,
+        }
+
         let (workspace, sandbox) = sandbox.split_once('/').unwrap_or((DEFAULT_WORKSPACE, sandbox));
         let mut command = self.command();
         command.env("OPENSHELL_WORKSPACE", workspace);
-        command.args(["policy", "get", "--full", "-o", "json", "--", sandbox]);
-        Ok(Policy::parse(&capture(command, &[], TIMEOUT).await?.success()?)?)
+        // `policy get` prints the same policy, but not whose it is.
+        command.args(["sandbox", "get", "--output", "json", "--", sandbox]);
+        let export = capture(command, &[], TIMEOUT).await?.success()?;
+        match serde_json::from_str(&export).map_err(CliError::Anonymous)? {
+            Answer { id: other } if other != *id => Err(CliError::Namesake(other)),
+            Answer { .. } => Ok(Policy::parse(&export)?),
+        }
     }
 
     fn command(&self) -> Command {
@@ -120,19 +139,21 @@ pub async fn capture(mut command: Command, input: &[u8], timeout: Duration) -> R
         }
         Ok(())
     };
-    let run = async { tokio::try_join!(feed, read(stdout), read(stderr), child.wait()) };
+    let run = async {
+        tokio::try_join!(feed, read(stdout, MAX_OUTPUT_MIB), read(stderr, MAX_COMPLAINT_MIB), child.wait())
+    };
     let ((), stdout, stderr, status) =
         tokio::time::timeout(timeout, run).await.map_err(|_| CliError::Timeout(timeout))??;
     Ok(Captured { status: status.code(), stdout, stderr })
 }
 
-async fn read(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<String> {
+async fn read(pipe: Option<impl AsyncRead + Unpin>, max_mib: u64) -> io::Result<String> {
     let mut bytes = Vec::new();
     if let Some(pipe) = pipe {
-        pipe.take(MAX_OUTPUT_BYTES + 1).read_to_end(&mut bytes).await?;
+        pipe.take((max_mib << 20) + 1).read_to_end(&mut bytes).await?;
     }
-    if bytes.len() as u64 > MAX_OUTPUT_BYTES {
-        return Err(io::Error::other("it printed more than 64 MiB"));
+    if bytes.len() as u64 > max_mib << 20 {
+        return Err(io::Error::other(format!("it printed more than {max_mib} MiB")));
     }
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    Ok(String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into()))
 }

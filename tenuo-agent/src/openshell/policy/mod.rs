@@ -61,18 +61,23 @@ impl Policy {
             .map_err(|source| PolicyError::Invalid { path: path.into(), source })
     }
 
-    /// Reads a policy in YAML or JSON, or the output of `openshell policy get NAME --full -o json`.
+    /// Reads a policy in YAML or JSON, or the JSON of `openshell sandbox get` or `openshell policy get --full`.
     pub fn parse(text: &str) -> Result<Self, InvalidPolicy> {
         #[derive(Deserialize)]
         struct Export {
             policy: Option<Section<Policy>>,
             hash: Option<String>,
+            policy_source: Option<String>,
         }
 
         let root = match from_yaml::<Export>(text)? {
-            Export { policy: Some(policy), hash: Some(_) } => policy,
-            Export { policy: None, hash: Some(_) } => {
+            Export { policy: Some(policy), hash: Some(_), .. }
+            | Export { policy: Some(policy), policy_source: Some(_), .. } => policy,
+            Export { hash: Some(_), .. } => {
                 return Err(InvalidPolicy("this export holds no policy; export it with `--full`".into()));
+            }
+            Export { policy_source: Some(_), .. } => {
+                return Err(InvalidPolicy("this sandbox has no policy yet".into()));
             }
             _ => from_yaml(text)?,
         };
