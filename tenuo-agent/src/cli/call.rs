@@ -64,7 +64,7 @@ pub fn run(args: Args) -> Outcome {
             None => args.send(&call).await?,
         };
         match report.response.as_ref().filter(|_| args.json) {
-            Some(response) => output::line(response)?,
+            Some(response) => output::line(crate::text::PrintableJson(response.get()))?,
             None => args.output.print(&report)?,
         }
         Ok(match report.outcome {

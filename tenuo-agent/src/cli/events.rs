@@ -49,7 +49,7 @@ pub fn run(args: Args) -> Outcome {
         source.read(wants_progress, |line| {
             written = match args.output.format {
                 Format::Text => writeln!(stdout, "{}", line.event),
-                Format::Json => writeln!(stdout, "{}", line.json),
+                Format::Json => writeln!(stdout, "{}", crate::text::PrintableJson(&line.json)),
             };
             written.is_ok()
         })?;

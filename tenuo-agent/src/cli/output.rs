@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use super::exit::{Failure, OrExit};
-use crate::text::Printable;
+use crate::text::{Printable, PrintableJson};
 
 /// The `--format` flag of every command that reports.
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -28,7 +28,7 @@ impl Output {
     pub fn print(self, result: &(impl Serialize + Display)) -> Result<(), Failure> {
         match self.format {
             Format::Text => line(result),
-            Format::Json => line(serde_json::to_string_pretty(result).or_unknown()?),
+            Format::Json => line(PrintableJson(&serde_json::to_string_pretty(result).or_unknown()?)),
         }
     }
 }

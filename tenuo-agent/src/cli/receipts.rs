@@ -13,7 +13,7 @@ use super::output::{Format, Output};
 use super::progress::Progress;
 use crate::proof::store::Store;
 use crate::receipts::{self, Archive, ReceiptError, Report, Verification};
-use crate::text::Printable;
+use crate::text::{Printable, PrintableJson};
 use crate::{keys, paths};
 
 #[derive(clap::Args)]
@@ -147,7 +147,9 @@ fn export(verification: &Verification, format: Format) -> Outcome {
     let mut progress = Progress::new("entries verified", !io::stdout().is_terminal());
     let mut out = BufWriter::new(io::stdout().lock());
     let mut written = Ok(());
-    let show = |record: Value| if format == Format::Json { record.to_string() } else { row(&record) };
+    let show = |record: Value| {
+        if format == Format::Json { PrintableJson(&record.to_string()).to_string() } else { row(&record) }
+    };
     let report = verification.run(
         |place, entry| show(receipts::export(place, entry)),
         |line| {

@@ -3,21 +3,34 @@
 use std::fmt;
 use std::time::Duration;
 
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::json;
+use serde_json::value::RawValue;
 use tenuo::{ApprovalRequest, PublicKey, SigningKey};
 
 use crate::holder::Pending;
 use crate::keys;
 use crate::mcp::Arguments;
 use crate::text::Printable;
-use crate::warrant::{Chain, ChainError};
+use crate::warrant::{Chain, ChainError, TooCostly, check_call, check_chain};
 
 const MIN_PREFIX: usize = 8;
+/// Our holder keeps far fewer.
+const MAX_RECORDS: usize = 1024;
+const MAX_RECORD_BYTES: usize = 1 << 20;
+const MAX_SHOWN: usize = 100;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ApproveError {
     #[error("this is not the output of `holder pending --json`")]
     Listing(#[from] serde_json::Error),
+    #[error("the sandbox lists more than {MAX_RECORDS} waiting calls; empty its folder of pending calls")]
+    TooMany,
+    #[error("the sandbox lists a call that is larger than any that could be signed")]
+    TooLarge,
+    #[error(transparent)]
+    Cost(#[from] TooCostly),
     #[error("give at least {MIN_PREFIX} hex digits of the request's hash")]
     ShortPrefix,
     #[error("no call is waiting for approval")]
@@ -40,27 +53,64 @@ pub enum ApproveError {
     Sign(String),
 }
 
+/// Records that are still text. Read, one takes many times its size, so they are read one at a time.
+#[derive(Debug)]
+pub struct Listing(Vec<Box<RawValue>>);
+
 /// Reads a list of records, or the file of one.
-pub fn parse_listing(text: &str) -> Result<Vec<Pending>, ApproveError> {
+pub fn parse_listing(text: &str) -> Result<Listing, ApproveError> {
     if text.trim_start().starts_with('{') {
-        return Ok(vec![serde_json::from_str(text)?]);
+        return Ok(Listing(vec![serde_json::from_str(text)?]));
     }
-    Ok(serde_json::from_str(text)?)
+    if serde_json::from_str::<Vec<IgnoredAny>>(text)?.len() > MAX_RECORDS {
+        return Err(ApproveError::TooMany);
+    }
+    Ok(Listing(serde_json::from_str(text)?))
 }
 
 /// The record whose hash starts with `prefix`, or else the only one that still lacks approvals.
-pub fn choose(mut records: Vec<Pending>, prefix: Option<&str>) -> Result<Pending, ApproveError> {
+pub fn choose(listing: Listing, prefix: Option<&str>) -> Result<Pending, ApproveError> {
     let prefix = prefix.map(|prefix| prefix.trim().to_ascii_lowercase());
-    match &prefix {
-        Some(prefix) if prefix.len() < MIN_PREFIX => return Err(ApproveError::ShortPrefix),
-        Some(prefix) => records.retain(|record| record.request_hash.starts_with(prefix)),
-        None => records.retain(|record| !record.is_approved()),
+    if prefix.as_ref().is_some_and(|prefix| prefix.len() < MIN_PREFIX) {
+        return Err(ApproveError::ShortPrefix);
     }
-    if records.len() > 1 {
-        let lines: Vec<_> = records.iter().take(100).map(|record| format!("{record:.200}")).collect();
+    let (mut chosen, mut lines) = (None, Vec::new());
+    for text in listing.0 {
+        let record = read_record(text.get())?;
+        if prefix.as_ref().map_or(!record.is_approved(), |prefix| record.request_hash.starts_with(prefix)) {
+            lines.push(format!("{record:.200}"));
+            chosen = Some(record);
+        }
+        if lines.len() == MAX_SHOWN {
+            break;
+        }
+    }
+    if lines.len() > 1 {
         return Err(ApproveError::Several(lines.join("\n")));
     }
-    records.pop().ok_or(prefix.map_or(ApproveError::NonePending, ApproveError::NoSuchRequest))
+    chosen.ok_or(prefix.map_or(ApproveError::NonePending, ApproveError::NoSuchRequest))
+}
+
+fn read_record(text: &str) -> Result<Pending, ApproveError> {
+    #[derive(Deserialize)]
+    struct Outline<'a> {
+        #[serde(borrow)]
+        arguments: &'a RawValue,
+        #[serde(borrow)]
+        request: Request<'a>,
+    }
+    #[derive(Deserialize)]
+    struct Request<'a> {
+        #[serde(borrow)]
+        args: &'a RawValue,
+    }
+
+    let Outline { arguments, request } = serde_json::from_str(text)?;
+    let can_be_signed = |json: &RawValue| tenuo::meta_envelope::args_from_json(json.get()).is_ok();
+    if text.len() > MAX_RECORD_BYTES || !can_be_signed(arguments) || !can_be_signed(request.args) {
+        return Err(ApproveError::TooLarge);
+    }
+    Ok(serde_json::from_str(text)?)
 }
 
 /// A call whose hash is known to cover exactly the tool and arguments that are shown, under a trusted
@@ -75,6 +125,7 @@ pub struct Review<'a> {
 impl<'a> Review<'a> {
     pub fn new(record: Pending, roots: &[PublicKey], approver: &'a SigningKey) -> Result<Self, ApproveError> {
         let chain = Chain::decode(record.warrant.as_bytes())?;
+        check_chain(chain.links())?;
         chain.verify(roots).map_err(ApproveError::Untrusted)?;
         let (request, leaf) = (record.request, chain.leaf());
         let honest = request.matches_warrant(leaf).unwrap_or(false)
@@ -84,6 +135,7 @@ impl<'a> Review<'a> {
             return Err(ApproveError::Altered);
         }
         let arguments: Arguments = request.args.clone().into_iter().collect();
+        check_call(leaf, leaf.approval_gate_map().ok().flatten().as_ref(), &request.tool, &arguments)?;
         leaf.check_constraints(&request.tool, &arguments).map_err(ApproveError::Outside)?;
         if !request.required_approvers.contains(&approver.public_key()) {
             return Err(ApproveError::NotApprover(keys::to_hex(&approver.public_key())));

@@ -6,7 +6,7 @@ mod remote;
 
 use tenuo::{PublicKey, SigningKey};
 
-pub use self::approve::{ApproveError, Review, choose, parse_listing};
+pub use self::approve::{ApproveError, Listing, Review, choose, parse_listing};
 pub use self::remote::{Remote, RemoteError};
 use crate::warrant::{Chain, Grant, MintError, Narrowing};
 

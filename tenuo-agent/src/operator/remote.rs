@@ -6,8 +6,7 @@ use std::time::Duration;
 use tenuo::PublicKey;
 use tokio::process::Command;
 
-use super::parse_listing;
-use crate::holder::Pending;
+use super::{Listing, parse_listing};
 use crate::holder::call::Report;
 use crate::openshell::cli::{self, Captured, Cli, CliError};
 use crate::warrant::{Chain, Narrowing};
@@ -60,7 +59,7 @@ impl Remote {
         self.holder(&["install-approval", "-"], encoded).await.map(drop)
     }
 
-    pub async fn pending(&self) -> Result<Vec<Pending>, RemoteError> {
+    pub async fn pending(&self) -> Result<Listing, RemoteError> {
         parse_listing(last_line(&self.holder(&["pending", "--json"], "").await?))
             .map_err(|error| self.unusable(error))
     }

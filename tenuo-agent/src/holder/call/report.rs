@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
 
 use crate::holder::Refusal;
 use crate::holder::refusal::Source;
@@ -21,8 +22,8 @@ pub struct Report {
     pub message: String,
     /// What to approve, for a held call.
     pub request_hash: Option<String>,
-    /// The JSON-RPC response, as an MCP client would get it.
-    pub response: Option<Value>,
+    /// The JSON-RPC response, as an MCP client would get it. It stays text, since a sandbox can fill it.
+    pub response: Option<Box<RawValue>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,7 +55,7 @@ impl Report {
             code: None,
             message,
             request_hash: None,
-            response: answer.clone().ok(),
+            response: answer.as_ref().ok().and_then(|it| to_raw_value(it).ok()),
         };
         let response = match &answer {
             Ok(response) => response,
@@ -105,7 +106,8 @@ impl fmt::Display for Report {
             };
             write!(f, " by {by} ({})", Printable(code))?;
         }
-        let lines: Vec<_> = self.message.lines().map(|line| Printable(line).to_string()).collect();
-        write!(f, ": {}", lines.join("\n         "))
+        let mut lines = self.message.lines().map(Printable);
+        write!(f, ": {}", lines.next().unwrap_or(Printable("")))?;
+        lines.try_for_each(|line| write!(f, "\n         {line}"))
     }
 }
