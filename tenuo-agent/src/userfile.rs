@@ -20,9 +20,18 @@ pub enum FileError {
 
 /// Reads a file of at most `limit` bytes.
 pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>, FileError> {
+    read_opened(
+        File::open(path).map_err(|source| FileError::Read { path: path.into(), source })?,
+        path,
+        limit,
+    )
+}
+
+/// The same, for a file that was opened at `path` earlier.
+pub fn read_opened(file: impl Read, path: &Path, limit: u64) -> Result<Vec<u8>, FileError> {
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+    file.take(limit + 1)
+        .read_to_end(&mut bytes)
         .map_err(|source| FileError::Read { path: path.into(), source })?;
     if bytes.len() as u64 > limit {
         return Err(FileError::TooLarge { path: path.into(), limit });

@@ -1,14 +1,18 @@
 //! The middleware as the agent's child: it opens what it needs as root, and then gives root up for good.
 
 use std::error::Error;
+use std::ffi::OsString;
 use std::fs;
 use std::io::{self, BufRead, BufWriter, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, lchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use nix::unistd::{AccessFlags, access};
+use nix::fcntl::{AtFlags, OFlag, openat};
+use nix::sys::stat::Mode as FileMode;
+use nix::unistd::{AccessFlags, access, fchownat};
 use tokio_util::sync::CancellationToken;
 
 use super::Config;
@@ -16,6 +20,7 @@ use super::child::{Health, Order, Report};
 use crate::authority::gate::{Gate, Gating};
 use crate::confine::{Access, Confinement, Grant, Profile, User};
 use crate::fence::Mode;
+use crate::fence::locate::fd_path;
 use crate::middleware::{self, Server};
 use crate::proof::store::Store;
 use crate::proof::{Intake, Proof};
@@ -98,8 +103,8 @@ fn confine(settings: &mut crate::authority::Settings, user: User) -> Result<(), 
         give(dir, user, settings)
             .map_err(|error| format!("cannot give {} to the middleware: {error}", dir.display()))?;
     }
-    // A key that was placed elsewhere is read now, while we may.
-    if !settings.receipt_key.starts_with(&settings.state_dir) {
+    // A key that was placed elsewhere is read now, while we may. In its own folders, it could be a link.
+    if !owned.iter().any(|dir| settings.receipt_key.starts_with(dir)) {
         settings.opened_receipt_key = Some(keys::read_or_create_secret(&settings.receipt_key)?);
     }
     // From inside the policy's folder, those above it need not be open to the user.
@@ -107,15 +112,7 @@ fn confine(settings: &mut crate::authority::Settings, user: User) -> Result<(), 
     std::env::set_current_dir(folder_of(&policy))?;
     settings.policy.path = Path::new(".").join(policy.file_name().unwrap_or_default());
 
-    let mut grants = vec![Grant::new(".", Access::Read)];
-    grants.extend(owned.iter().map(|dir| Grant::new(dir, Access::Write)));
-    grants.extend(
-        SYSTEM_FILES
-            .iter()
-            .filter(|path| Path::new(path).exists())
-            .map(|path| Grant::new(path, Access::Read)),
-    );
-    Confinement { user, grants, profile: Profile::Service }.apply()?;
+    confinement(user, &owned).apply()?;
 
     let reachable = [(&settings.policy.path, &policy), (&owned[0], &owned[0]), (&owned[1], &owned[1])];
     match reachable.into_iter().find(|(path, _)| access(*path, AccessFlags::R_OK).is_err()) {
@@ -129,6 +126,14 @@ fn confine(settings: &mut crate::authority::Settings, user: User) -> Result<(), 
     }
 }
 
+/// What the child may still do: read the current folder, which holds the trust policy, and write its own.
+pub fn confinement(user: User, owned: &[PathBuf]) -> Confinement {
+    let readable = SYSTEM_FILES.into_iter().filter(|path| Path::new(path).exists()).chain(["."]);
+    let grants = readable.map(|path| Grant::new(path, Access::Read));
+    let grants = grants.chain(owned.iter().map(|dir| Grant::new(dir, Access::Write))).collect();
+    Confinement { user, grants, profile: Profile::Service }
+}
+
 /// Hands over a folder that holds nothing but the middleware's files, which `serve` may have made as root.
 fn give(dir: &Path, user: User, settings: &crate::authority::Settings) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o750).create(dir)?;
@@ -140,12 +145,20 @@ fn give(dir: &Path, user: User, settings: &crate::authority::Settings) -> io::Re
     if !is_default && !fs::read_dir(dir)?.flatten().all(|entry| is_ours(&entry)) {
         return Err(io::Error::other("it holds other files; give receipt_log a folder of its own"));
     }
-    let mut left: Vec<PathBuf> = vec![dir.into()];
-    while let Some(path) = left.pop() {
-        // An earlier child could have left links, so none is followed.
-        lchown(&path, Some(user.uid), Some(user.gid))?;
-        if fs::symlink_metadata(&path)?.is_dir() {
-            left.extend(fs::read_dir(path)?.flatten().map(|entry| entry.path()));
+    // An earlier child could have left links, or still be making them. So each step starts from an open
+    // folder, and follows none.
+    let mut left = vec![(Rc::new(fs::File::open(dir)?), OsString::from("."))];
+    while let Some((folder, name)) = left.pop() {
+        let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        let file = fs::File::from(openat(&*folder, &*name, flags, FileMode::empty())?);
+        let about = file.metadata()?;
+        // A file with a second name could be someone else's.
+        if about.is_dir() || about.nlink() == 1 {
+            fchownat(&file, "", Some(user.uid.into()), Some(user.gid.into()), AtFlags::AT_EMPTY_PATH)?;
+        }
+        if about.is_dir() {
+            let (entries, file) = (fs::read_dir(fd_path(&file))?, Rc::new(file));
+            left.extend(entries.flatten().map(|entry| (file.clone(), entry.file_name())));
         }
     }
     Ok(())

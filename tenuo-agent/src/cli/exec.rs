@@ -93,7 +93,7 @@ impl NewSandbox {
     fn spec(self, policy_file: PathBuf) -> Result<Spec, Failure> {
         let key = self.gateway_key.as_deref().map(KeyFile::open).transpose()?;
         let mut credentials: Vec<_> =
-            self.credential.iter().map(|text| Credential::load(text)).collect::<Result<_, _>>()?;
+            self.credential.iter().map(|text| Credential::open(text)).collect::<Result<_, _>>()?;
         let is_unknown = |name: &&String| credentials.iter().all(|credential| credential.provider != **name);
         if let Some(name) = self.allow_http_credential.iter().find(is_unknown) {
             return Err(format!(

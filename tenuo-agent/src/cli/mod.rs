@@ -39,6 +39,7 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use nix::sys::stat::{Mode, umask};
 use tracing_subscriber::EnvFilter;
 
 use exit::Outcome;
@@ -117,6 +118,11 @@ enum Command {
 
 /// Runs the process's command line. No thread is started here, so a command may fork or unshare.
 pub fn main() -> ExitCode {
+    // What root makes, later runs trust. So others never get to write it, whatever the caller's mask.
+    if nix::unistd::geteuid().is_root() {
+        let others_write = Mode::S_IWGRP | Mode::S_IWOTH;
+        umask(umask(others_write) | others_write);
+    }
     let cli = Cli::parse_from(alias::arguments());
     tracing_subscriber::fmt()
         .with_env_filter(

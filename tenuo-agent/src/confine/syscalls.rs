@@ -15,7 +15,7 @@ pub enum Profile {
         /// Whether it shares its process group with others that nothing else keeps it from signalling.
         exposed_group: bool,
     },
-    /// For a server of ours. Also refuses to run programs.
+    /// For a server of ours. Also refuses to start processes and to run programs.
     Service,
 }
 
@@ -36,6 +36,15 @@ const REFUSED: &[libc::c_long] = &[
     // Put code in the kernel, or are the usual tools for attacking it.
     libc::SYS_bpf, libc::SYS_perf_event_open, libc::SYS_userfaultfd, libc::SYS_init_module,
     libc::SYS_finit_module, libc::SYS_delete_module, libc::SYS_kexec_load, libc::SYS_kexec_file_load,
+];
+
+const STARTS: &[libc::c_long] = &[
+    libc::SYS_execve,
+    libc::SYS_execveat,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_fork,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_vfork,
 ];
 
 /// Type into a terminal, or take it over.
@@ -75,7 +84,9 @@ impl Profile {
                 rules.extend([(libc::SYS_kill, vec![when([(0, Eq, 0)])?])])
             }
             Self::Service => {
-                rules.extend([libc::SYS_execve, libc::SYS_execveat].map(|call| (call, Vec::new())))
+                rules.extend(STARTS.iter().map(|&call| (call, Vec::new())));
+                // A thread cannot have a user namespace of its own, so this covers the rule that it replaces.
+                rules.insert(libc::SYS_clone, vec![when([(0, MaskedEq(libc::CLONE_THREAD as u64), 0)])?]);
             }
         }
         Ok(rules)

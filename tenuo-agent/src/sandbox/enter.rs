@@ -7,6 +7,7 @@ use std::net::TcpStream;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ use nix::sys::signal::Signal;
 use nix::sys::statfs::fstatfs;
 use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, chdir, setsid};
+use procfs::ProcessCGroup;
+use procfs::process::Process;
 
 use super::error::{Result, SandboxError, Step};
 use super::job::{Exit, Job};
@@ -82,7 +85,9 @@ pub fn start_signing_proxy(sandbox: &Running) -> Result<()> {
 /// Runs `child`, still as root, in the sandbox's namespaces, cgroup and folder. Its error comes by the link.
 fn fork_inside(sandbox: &Running, child: impl FnOnce() -> Result<()>) -> Result<(Pid, Link)> {
     let open = |path: &str| File::open(path).step(format_args!("enter sandbox {}", sandbox.id));
-    let namespace = |kind| open(&format!("/proc/{}/ns/{kind}", sandbox.pid));
+    let init = init_of(sandbox)?;
+    let namespace =
+        |kind| init.open_relative(format!("ns/{kind}")).step(format_args!("enter sandbox {}", sandbox.id));
     let (pids, own_pids) = (namespace("pid")?, open("/proc/self/ns/pid")?);
     let others = [namespace("net")?, namespace("ipc")?, namespace("mnt")?];
     let cgroup = File::open(&sandbox.cgroup).step("open the sandbox's cgroup")?;
@@ -104,9 +109,20 @@ fn fork_inside(sandbox: &Running, child: impl FnOnce() -> Result<()>) -> Result<
     Ok((pid.step("start the command")?, ours))
 }
 
+/// A handle that stays with one process. If the sandbox has just ended, its pid may be a stranger's.
+fn init_of(sandbox: &Running) -> Result<Process> {
+    let is_ours = |cgroup: &ProcessCGroup| {
+        cgroup.hierarchy == 0 && Path::new(&cgroup.pathname).file_name() == sandbox.cgroup.file_name()
+    };
+    let init = Process::new(sandbox.pid.cast_signed()).ok();
+    init.filter(|init| init.cgroups().is_ok_and(|all| all.0.iter().any(is_ours)))
+        .ok_or_else(|| SandboxError::Host(format!("sandbox {} has ended", sandbox.id)))
+}
+
 fn confine(sandbox: &Running, mut grants: Vec<Grant>, shares_group: bool) -> Result<()> {
     grants.extend(sandbox.grants.iter().filter(|grant| is_itself(grant)).cloned());
     let profile = Profile::Workload { exposed_group: shares_group && !confine::scopes_signals() };
+    crate::sys::environment::erase();
     Confinement { user: sandbox.user, grants, profile }.apply().step("confine the command")
 }
 
@@ -133,7 +149,7 @@ fn reopening(stream: BorrowedFd, sandbox: &Running) -> io::Result<Option<Grant>>
 
 fn run(sandbox: &Running, program: &OsString, arguments: &[OsString]) -> SandboxError {
     let error = Command::new(program).args(arguments).env_clear().envs(&sandbox.environment).exec();
-    let hint = match (error.kind(), std::path::Path::new(program)) {
+    let hint = match (error.kind(), Path::new(program)) {
         (io::ErrorKind::NotFound, path) if path.components().count() == 1 => {
             format!("the sandbox's PATH is {}", sandbox.environment.get("PATH").map_or("", String::as_str))
         }

@@ -14,12 +14,12 @@ use super::error::{Result, SandboxError, Step};
 use super::tether::Tether;
 use crate::keys;
 use crate::middleware::TokenIssuer;
-use crate::userfile::FileError;
+use crate::userfile::{self, FileError};
 
 /// Open and not yet read. It may be a pipe, which a child could not open by its name.
 #[derive(Clone)]
 pub struct KeyFile {
-    path: Arc<Path>,
+    pub(super) path: Arc<Path>,
     pub(super) file: Arc<File>,
 }
 
@@ -27,6 +27,11 @@ impl KeyFile {
     pub fn open(path: &Path) -> Result<Self> {
         let failed = |source| SandboxError::config(FileError::Read { path: path.into(), source });
         Ok(Self { path: path.into(), file: File::open(path).map_err(failed)?.into() })
+    }
+
+    pub(super) fn read_text(&self, limit: u64) -> Result<String> {
+        let bytes = userfile::read_opened(&*self.file, &self.path, limit).map_err(SandboxError::config)?;
+        Ok(userfile::as_text(&self.path, &bytes).map_err(SandboxError::config)?.into())
     }
 
     fn read(&self) -> Result<SigningKey> {

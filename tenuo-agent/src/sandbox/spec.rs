@@ -1,15 +1,16 @@
 //! What a sandbox is started with, besides its policy.
 
 use std::env;
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use super::error::{Result, SandboxError};
 use super::rules::Provided;
-use super::secret_key::TokenSigner;
+use super::secret_key::{KeyFile, TokenSigner};
 use crate::middleware::TokenIssuer;
 use crate::sandbox_id::SandboxId;
-use crate::userfile;
 
 /// The start of what a workload sees in place of a credential. The variable's name follows.
 pub(super) const PLACEHOLDER: &str = "openshell:resolve:env:";
@@ -35,6 +36,10 @@ impl Spec {
             providers: self.credentials.iter().map(|credential| credential.provider.clone()).collect(),
             middlewares: self.middlewares.iter().map(|registration| registration.name.clone()).collect(),
         }
+    }
+
+    pub(super) fn credential_files(&self) -> impl Iterator<Item = Arc<File>> {
+        self.credentials.iter().flat_map(|credential| &credential.file).map(|it| it.file.clone())
     }
 
     /// The `authorization` value with which this sandbox calls one of its middlewares.
@@ -64,20 +69,21 @@ impl FromStr for Variable {
 }
 
 /// `PROVIDER:NAME` for the caller's variable `NAME`, or `PROVIDER:NAME=FILE` for a file's contents.
+///
+/// It holds no secret, since each child starts with a copy of it. Only the proxy reads that.
 #[derive(Clone)]
 pub struct Credential {
     pub provider: String,
     pub variable: String,
-    pub file: Option<PathBuf>,
+    pub file: Option<KeyFile>,
     /// Whether the operator lets it be sent without TLS.
     pub over_http: bool,
-    pub(super) secret: String,
 }
 
 impl Credential {
     const MAX_BYTES: u64 = 16 << 10;
 
-    pub fn load(text: &str) -> Result<Self> {
+    pub fn open(text: &str) -> Result<Self> {
         let (names, file) = text.split_once('=').map_or((text, None), |(names, file)| (names, Some(file)));
         let Some((provider, variable)) = names.split_once(':').filter(|(provider, _)| !provider.is_empty())
         else {
@@ -85,24 +91,32 @@ impl Credential {
                 "write a credential as PROVIDER:NAME or PROVIDER:NAME=FILE".into(),
             ));
         };
-        let (variable, file) = (variable_name(variable)?, file.map(PathBuf::from));
-        let secret = match &file {
-            // The message leaves the path out, in case the secret itself was typed there.
-            Some(file) if !file.exists() => {
-                return Err(SandboxError::Config(format!(
-                    "no such file for {variable}; `=` takes a file's path"
-                )));
-            }
-            Some(file) => userfile::read_text(file, Self::MAX_BYTES).map_err(SandboxError::config)?,
-            None => callers_value(&variable)?,
+        let (variable, file) = (variable_name(variable)?, file.map(Path::new));
+        // The message leaves the path out, in case the secret itself was typed there.
+        if file.is_some_and(|file| !file.exists()) {
+            return Err(SandboxError::Config(format!(
+                "no such file for {variable}; `=` takes a file's path"
+            )));
+        }
+        Ok(Self {
+            provider: provider.into(),
+            variable,
+            file: file.map(KeyFile::open).transpose()?,
+            over_http: false,
+        })
+    }
+
+    pub(super) fn read_secret(&self) -> Result<String> {
+        let secret = match &self.file {
+            Some(file) => file.read_text(Self::MAX_BYTES)?,
+            None => callers_value(&self.variable)?,
         };
         let secret = secret.trim();
         if secret.is_empty() || secret.contains(char::is_control) {
-            return Err(SandboxError::Config(format!(
-                "credential {variable} must be one line, and not empty"
-            )));
+            let problem = format!("credential {} must be one line, and not empty", self.variable);
+            return Err(SandboxError::Config(problem));
         }
-        Ok(Self { provider: provider.into(), variable, file, over_http: false, secret: secret.into() })
+        Ok(secret.into())
     }
 }
 

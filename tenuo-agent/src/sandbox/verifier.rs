@@ -120,6 +120,7 @@ impl Verifier {
             chroot(&folder)
                 .and_then(|()| std::env::set_current_dir("/"))
                 .step("enter the middleware's folder")?;
+            crate::sys::environment::erase();
             Confinement { user: User::NOBODY, grants, profile: Profile::Service }
                 .apply()
                 .step("confine the middleware")?;

@@ -2,6 +2,7 @@
 
 pub mod bpf;
 pub mod cgroup;
+pub mod environment;
 pub mod link_events;
 pub mod mount;
 pub mod mounts;

@@ -59,6 +59,11 @@ impl NetNs {
         super::socket::netns_cookie(socket.as_fd())
     }
 
+    /// The inode of the user namespace whose capabilities count in this one.
+    pub fn owner(&self) -> io::Result<u64> {
+        super::socket::owning_user_namespace(self.as_fd())?.metadata().map(|it| it.ino())
+    }
+
     /// Moves the calling thread into the namespace for good.
     pub fn enter(&self) -> io::Result<()> {
         Ok(setns(&self.file, CloneFlags::CLONE_NEWNET)?)

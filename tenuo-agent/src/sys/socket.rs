@@ -1,7 +1,8 @@
-//! Which family and network namespace a socket belongs to.
+//! Which family and network namespace a socket belongs to, and who owns a namespace.
 
-#![expect(unsafe_code, reason = "nix has neither SO_NETNS_COOKIE nor pidfd_getfd")]
+#![expect(unsafe_code, reason = "nix has none of SO_NETNS_COOKIE, NS_GET_USERNS and pidfd_getfd")]
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
@@ -12,6 +13,11 @@ const PIDFD_THREAD: libc::c_long = libc::O_EXCL as libc::c_long;
 /// The cookie of the socket's network namespace.
 pub fn netns_cookie(socket: BorrowedFd) -> io::Result<u64> {
     Ok(u64::from_ne_bytes(option(socket, libc::SO_NETNS_COOKIE)?))
+}
+
+pub fn owning_user_namespace(namespace: BorrowedFd) -> io::Result<File> {
+    // SAFETY: the request takes no argument, and returns a new descriptor that nothing else owns.
+    unsafe { Ok(File::from_raw_fd(Errno::result(libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_USERNS))?)) }
 }
 
 /// The family and namespace cookie of another process's socket; `None` if that is gone.

@@ -178,7 +178,7 @@ fn capabilities(fence: &Fence, statuses: &[(u32, Status)]) -> Row {
         Some(held.map(|(_, name)| name).collect::<Vec<_>>().join(", ")).filter(|names| !names.is_empty())
     };
     // In a user namespace that the workload made for itself, capabilities reach nothing outside.
-    let outer = [std::process::id(), fence.record.pid].map(|pid| namespace(pid, "user"));
+    let outer = [namespace(std::process::id(), "user"), fence.netns.owner().ok()];
     let counted = || {
         statuses.iter().filter(|(pid, _)| namespace(*pid, "user").is_some_and(|it| outer.contains(&Some(it))))
     };

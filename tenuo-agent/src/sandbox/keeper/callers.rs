@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{Context, SHA256};
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
-use procfs::process::Process;
+use procfs::process::{FDTarget, Process};
 
 use crate::openshell::glob::BinaryGlob;
 use crate::openshell::policy::Policy;
@@ -83,8 +83,8 @@ impl Callers {
         let unknown = |error| format!("the calling process could not be identified: {error}");
         let (members, holders) = self.holders(port).map_err(unknown)?;
         let mut callers = Vec::new();
-        for pid in holders {
-            match self.describe(pid, &members, listed) {
+        for holder in holders {
+            match self.describe(holder, &members, listed) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(error.to_string()),
                 caller => callers.push(caller.map_err(unknown)?),
@@ -99,17 +99,18 @@ impl Callers {
         Ok(first)
     }
 
-    /// The sandbox's processes, and those of them that hold the socket.
-    fn holders(&self, port: u16) -> io::Result<(Vec<u32>, Vec<u32>)> {
-        let wanted = PathBuf::from(format!("socket:[{}]", self.inode(port)?));
+    /// The sandbox's processes, and those of them that hold the socket. A handle stays with its process,
+    /// whoever gets the pid later.
+    fn holders(&self, port: u16) -> io::Result<(Vec<u32>, Vec<Process>)> {
+        let wanted = u64::from(self.inode(port)?);
         let members = fs::read_to_string(&self.members)?;
         let members: Vec<u32> =
             members.lines().filter_map(|pid| pid.parse().ok()).filter(|&pid| pid != self.init).collect();
-        let holds = |pid: &u32| {
-            let mut open = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-            open.any(|fd| fs::read_link(fd.path()).is_ok_and(|target| target == wanted))
+        let holds = |process: &Process| {
+            let mut open = process.fd().into_iter().flatten().flatten();
+            open.any(|fd| matches!(fd.target, FDTarget::Socket(inode) if inode == wanted))
         };
-        let holders = members.iter().copied().filter(holds).collect();
+        let holders = members.iter().flat_map(|pid| Process::new(pid.cast_signed())).filter(holds).collect();
         Ok((members, holders))
     }
 
@@ -136,14 +137,21 @@ impl Callers {
     }
 
     /// A rule for a binary also covers what it starts.
-    fn describe(&mut self, pid: u32, members: &[u32], listed: &Listed) -> io::Result<Caller> {
-        let parent =
-            |&pid: &u32| Some(Process::new(pid.cast_signed()).ok()?.stat().ok()?.ppid.cast_unsigned());
-        let lineage = std::iter::successors(Some(pid), parent).take_while(|pid| members.contains(pid));
+    fn describe(&mut self, holder: Process, members: &[u32], listed: &Listed) -> io::Result<Caller> {
+        let parent = |child: &Process| {
+            let parent = Process::new(child.stat().ok()?.ppid).ok()?;
+            // An orphan gets another parent, so the pid had not been reused when it was opened.
+            (child.stat().ok()?.ppid == parent.pid).then_some(parent)
+        };
+        let pid = holder.pid.cast_unsigned();
+        let lineage = std::iter::successors(Some(holder), parent);
         let mut caller = Caller { pid, binary: String::new(), names: Vec::new() };
-        for member in lineage.take(MAX_ANCESTORS) {
+        for member in lineage.take_while(|it| members.contains(&it.pid.cast_unsigned())).take(MAX_ANCESTORS) {
             // The name is read from the open file, so that an `exec` in between cannot part the two.
-            let file = File::open(format!("/proc/{member}/exe"))?;
+            let file = member.open_relative("exe").map_err(|error| match error {
+                procfs::ProcError::NotFound(_) => io::ErrorKind::NotFound.into(),
+                error => io::Error::other(error),
+            })?;
             let path =
                 fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?.to_string_lossy().into_owned();
             let names = listed.names_of(&path);
@@ -152,7 +160,7 @@ impl Callers {
                 self.check_pin(&path, file)?;
             }
             caller.names.extend(names);
-            if member == pid {
+            if member.pid.cast_unsigned() == pid {
                 caller.binary = path;
             }
         }

@@ -47,7 +47,8 @@ impl Sandbox {
     pub fn start(spec: Spec) -> Result<Self> {
         let plan = Plan::new(spec)?;
         let key = plan.spec.signer.key.as_ref().map(|key| key.file.clone());
-        let keep: Vec<_> = plan.policy_file.guarded.clone().into_iter().chain(key).collect();
+        let secrets = plan.spec.credential_files().chain(key);
+        let keep: Vec<_> = plan.policy_file.guarded.clone().into_iter().chain(secrets).collect();
         let mut keeper = Tether::start("keeper", &Vec::from_iter(keep.iter().map(AsFd::as_fd)), |caller| {
             let built = build::build(plan)?;
             // Only now, so that neither init nor the proxy has a copy of the key.
@@ -94,15 +95,20 @@ impl Plan {
         policy_file.guard(&mut layout, user)?;
         layout.hide(&state_dir);
         let credential_files = spec.credentials.iter().flat_map(|credential| &credential.file);
-        credential_files.chain(&spec.secret_files).try_for_each(|path| layout.hide_secret(path, user))?;
+        let secret_files = spec.secret_files.iter().map(PathBuf::as_path);
+        credential_files
+            .map(|file| &*file.path)
+            .chain(secret_files)
+            .try_for_each(|path| layout.hide_secret(path, user))?;
         layout.pin_folders(&policy_file.path);
         layout.hide_host_sockets()?;
         Ok(Self { spec, policy_file, policy, user, layout, agent, state_dir })
     }
 }
 
-/// Confines a child of the keeper, and has the kernel kill it if the keeper dies.
+/// Confines a child of the keeper, without the caller's variables, and has the kernel kill it if the keeper dies.
 pub(super) fn confine_child(confinement: &Confinement) -> Result<()> {
+    crate::sys::environment::erase();
     confinement.apply().step("confine a process of the sandbox")?;
     prctl::set_pdeathsig(Signal::SIGKILL).step("tie a process to its keeper")
 }

@@ -14,10 +14,15 @@ const ESCAPED_PLACEHOLDERS: [&str; 2] = ["openshell%3Aresolve%3Aenv%3A", "opensh
 
 /// Sets the request's URI from `target`. A placeholder of any credential but the `bound` ones is refused.
 /// The workload chooses whether there is `tls`, and without it the server is not verified.
-pub fn attach(bound: &[&Credential], tls: bool, target: &Target, head: &mut Parts) -> Result<(), Refusal> {
-    let secret = |name: &str| match bound.iter().find(|credential| credential.variable == name) {
-        Some(credential) if tls || credential.over_http => Ok(credential.secret.clone()),
-        Some(credential) => Err(Refusal::Cleartext(credential.provider.clone())),
+pub fn attach(
+    bound: &[&(Credential, String)],
+    tls: bool,
+    target: &Target,
+    head: &mut Parts,
+) -> Result<(), Refusal> {
+    let secret = |name: &str| match bound.iter().find(|(credential, _)| credential.variable == name) {
+        Some((credential, secret)) if tls || credential.over_http => Ok(secret.clone()),
+        Some((credential, _)) => Err(Refusal::Cleartext(credential.provider.clone())),
         None => Err(Refusal::Credential),
     };
     let uri = target.for_upstream();

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use bytes::{Bytes, BytesMut};
-use futures_util::{StreamExt, stream};
+use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Version, header};
-use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
-use hyper::body::{Body as _, Frame, Incoming};
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Body as _, Incoming};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
+use super::payload::{Payload, Room};
 use super::refusal::Refusal;
 use super::session::{Attempt, Session};
 use super::upstream::{Destination, Traffic};
@@ -23,11 +23,6 @@ pub(super) struct Outgoing {
     pub head: Parts,
     pub target: Target,
     pub body: Payload,
-}
-
-pub(super) enum Payload {
-    Streaming(Body),
-    Whole(Bytes),
 }
 
 impl Session {
@@ -55,9 +50,9 @@ impl Session {
         head.headers.remove(header::EXPECT);
         let mut outgoing = Outgoing { head, target, body: Payload::Streaming(body.boxed_unsync()) };
 
-        outgoing.judge(&inspection, attempt).await?;
+        outgoing.judge(&inspection, &self.proxy.room, attempt).await?;
         if self.consult(&chain, to, &mut outgoing, attempt).await? {
-            outgoing.judge(&inspection, attempt).await?;
+            outgoing.judge(&inspection, &self.proxy.room, attempt).await?;
         }
         let websocket = websocket.map(|client| {
             (client, Traffic::WebSocket(outgoing.head.method.clone(), outgoing.target.clone()))
@@ -102,10 +97,15 @@ impl Session {
 }
 
 impl Outgoing {
-    async fn judge(&mut self, inspection: &Inspection<'_>, attempt: &mut Attempt) -> Result<(), Refusal> {
+    async fn judge(
+        &mut self,
+        inspection: &Inspection<'_>,
+        room: &Room,
+        attempt: &mut Attempt,
+    ) -> Result<(), Refusal> {
         let mut mcp = None;
         if let Some(limit) = inspection.mcp_limit() {
-            let body = self.body.gather(limit).await?.ok_or(Refusal::TooLarge { limit })?;
+            let body = self.body.gather(limit, room).await?.ok_or(Refusal::TooLarge { limit })?;
             mcp = Some(
                 inspection
                     .read_mcp(&self.head.method, &self.head.headers, &body)
@@ -128,7 +128,7 @@ impl Outgoing {
     ) -> Result<Request<Body>, Refusal> {
         let Self { mut head, target, body } = self;
         let bound =
-            session.proxy.credentials.iter().filter(|credential| binds(&credential.provider, &target));
+            session.proxy.credentials.iter().filter(|(credential, _)| binds(&credential.provider, &target));
         credentials::attach(&bound.collect::<Vec<_>>(), to.tls, &target, &mut head)?;
         head.version = Version::HTTP_11;
         head.headers.insert(header::HOST, to.authority().try_into().map_err(Refusal::malformed)?);
@@ -147,30 +147,6 @@ impl Outgoing {
             None => head.headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked")),
         };
         Ok(Request::from_parts(head, body))
-    }
-}
-
-impl Payload {
-    /// The whole body, or `None` if it is longer than `limit`. Then it can still be sent on.
-    pub async fn gather(&mut self, limit: usize) -> Result<Option<Bytes>, Refusal> {
-        let body = match self {
-            Self::Whole(bytes) => return Ok((bytes.len() <= limit).then(|| bytes.clone())),
-            Self::Streaming(body) if body.size_hint().lower() > limit as u64 => return Ok(None),
-            Self::Streaming(body) => body,
-        };
-        let mut read = BytesMut::new();
-        while let Some(frame) = body.frame().await {
-            read.extend_from_slice(&frame.map_err(Refusal::malformed)?.into_data().unwrap_or_default());
-            if read.len() > limit {
-                let rest = BodyStream::new(std::mem::take(body));
-                *body = StreamBody::new(stream::iter([Ok(Frame::data(read.freeze()))]).chain(rest))
-                    .boxed_unsync();
-                return Ok(None);
-            }
-        }
-        let read = read.freeze();
-        *self = Self::Whole(read.clone());
-        Ok(Some(read))
     }
 }
 

@@ -13,7 +13,8 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 
 use super::Proxy;
-use super::exchange::{Outgoing, Payload};
+use super::exchange::Outgoing;
+use super::payload::Payload;
 use super::refusal::Refusal;
 use super::session::{Attempt, Session};
 use super::upstream::Destination;
@@ -121,7 +122,8 @@ impl Session {
         let service = proxy.middlewares.0.get(&entry.middleware).ok_or("it is not registered")?;
         let Described { client, max_payload } =
             service.described.get_or_try_init(|| service.describe(proxy)).await?;
-        let body = request.body.gather(*max_payload).await.map_err(|refusal| refusal.reason())?;
+        let body =
+            request.body.gather(*max_payload, &proxy.room).await.map_err(|refusal| refusal.reason())?;
         let visible =
             request.head.headers.iter().filter(|(name, _)| !is_hidden(name)).map(|(name, value)| {
                 proto::HttpHeader {

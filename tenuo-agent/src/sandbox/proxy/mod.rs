@@ -4,6 +4,7 @@ pub mod credentials;
 mod exchange;
 pub mod framing;
 mod middleware;
+mod payload;
 mod refusal;
 mod session;
 mod tls;
@@ -24,6 +25,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, watch};
 
 use self::middleware::Middlewares;
+use self::payload::Room;
 pub use self::refusal::Refusal;
 use self::session::Session;
 use self::tls::Tls;
@@ -40,6 +42,8 @@ use crate::sys::process::Fork;
 
 /// More connections than this wait to be accepted.
 const MAX_CONNECTIONS: usize = 1024;
+/// For a request's head, an idle connection's next request, and a body that must be read whole.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A request's or a response's body, streamed or whole.
 type Body = http_body_util::combinators::UnsyncBoxBody<bytes::Bytes, hyper::Error>;
@@ -55,7 +59,9 @@ pub(super) struct Links {
 struct Proxy {
     id: SandboxId,
     rules: watch::Receiver<Arc<Rules>>,
-    credentials: Vec<Credential>,
+    /// Each with its secret.
+    credentials: Vec<(Credential, String)>,
+    room: Room,
     middlewares: Middlewares,
     tls: Tls,
     questions: Arc<Mutex<Link>>,
@@ -74,20 +80,28 @@ pub(super) fn start(
     let Links { control, questions, events } =
         Links { control: control.1, questions: questions.1, events: events.1 };
     let ends = [control.descriptor(), questions.descriptor(), events.descriptor()];
-    let keep: Vec<_> = ends.iter().map(AsFd::as_fd).chain([listener.as_fd()]).collect();
+    let secrets: Vec<_> = spec.credential_files().collect();
+    let keep = ends.iter().map(AsFd::as_fd).chain(secrets.iter().map(AsFd::as_fd));
+    let keep: Vec<_> = keep.chain([listener.as_fd()]).collect();
     let child = Fork::keeping(&keep).run(|| {
-        let tls = confine().and_then(|()| Tls::new(&spec.id, roots).step("make the sandbox's CA"));
-        let sent = control.send(&tls.as_ref().map(Tls::ca_pem));
-        let (Ok(tls), Ok(())) = (tls, sent) else { return 1 };
+        let prepare = || -> Result<_> {
+            let read = |credential: &Credential| Ok((credential.clone(), credential.read_secret()?));
+            let credentials = spec.credentials.iter().map(read).collect::<Result<_>>()?;
+            confine()?;
+            Ok((credentials, Tls::new(&spec.id, roots).step("make the sandbox's CA")?))
+        };
+        let prepared = prepare();
+        let sent = control.send(&prepared.as_ref().map(|(_, tls)| tls.ca_pem()));
+        let (Ok((credentials, tls)), Ok(())) = (prepared, sent) else { return 1 };
         let (publish, rules) = watch::channel(rules.clone());
         let provided = spec.provided();
         std::thread::spawn(move || take_policies(control, &provided, &publish));
-        let (id, credentials, questions) =
-            (spec.id.clone(), spec.credentials.clone(), Arc::new(questions.into()));
+        let (id, questions) = (spec.id.clone(), Arc::new(questions.into()));
         let proxy = Proxy {
             id,
             rules,
             credentials,
+            room: Room::new(),
             middlewares: Middlewares::new(&spec.middlewares),
             tls,
             questions,

@@ -15,6 +15,8 @@ pub enum Refusal {
     TooLarge {
         limit: usize,
     },
+    /// A body that must be read whole did not arrive in time.
+    TooSlow,
     /// No rule lets this caller reach this host and port.
     Connection(String),
     /// The name resolves to an address that is not allowed.
@@ -42,6 +44,7 @@ impl Refusal {
         match self {
             Self::Malformed(_) => "bad_request",
             Self::TooLarge { .. } => "body_too_large",
+            Self::TooSlow => "request_timeout",
             Self::Connection(_) | Self::Request(_) => "policy_denied",
             Self::Address(_) => "ssrf_denied",
             Self::Unreachable(_) => "upstream_unreachable",
@@ -61,6 +64,7 @@ impl Refusal {
             | Self::Request(reason)
             | Self::MiddlewareFailed(reason) => reason.clone(),
             Self::TooLarge { limit } => format!("the body is larger than mcp.max_body_bytes, {limit}"),
+            Self::TooSlow => format!("the body did not arrive within {} seconds", super::PATIENCE.as_secs()),
             Self::Credential => "credential is not authorized for this request endpoint".into(),
             Self::Cleartext(provider) => format!(
                 "a credential is sent only over TLS; use https://, or start with `--allow-http-credential {provider}`"
@@ -78,6 +82,7 @@ impl Refusal {
         *response.status_mut() = match self {
             Self::Malformed(_) => StatusCode::BAD_REQUEST,
             Self::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::TooSlow => StatusCode::REQUEST_TIMEOUT,
             Self::Unreachable(_) => StatusCode::BAD_GATEWAY,
             _ => StatusCode::FORBIDDEN,
         };

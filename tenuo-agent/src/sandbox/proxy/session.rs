@@ -7,7 +7,7 @@ use http::{Method, Request, Response};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -16,7 +16,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::framing::{self, Suspicion, Watched};
 use super::refusal::Refusal;
 use super::upstream::{Destination, Upstream};
-use super::{Body, Proxy};
+use super::{Body, PATIENCE, Proxy};
 use crate::audit::{Activity, Event, Outcome};
 use crate::sandbox::link::Question;
 use crate::sandbox::rules::{Admission, Caller, Rules};
@@ -76,6 +76,7 @@ impl Session {
             let service = service_fn(move |request| session.clone().answer(request, suspicion.clone()));
             let mut server = http1::Builder::new();
             server.max_header_size(MAX_HEAD_BYTES).max_headers(MAX_HEADERS).preserve_header_case(true);
+            server.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD_BYTES);
             server.auto_date_header(false).title_case_headers(true).half_close(true);
             match server.serve_connection(TokioIo::new(stream), service).with_upgrades().await {
                 Err(error) if error.is_parse() => {
