@@ -12,6 +12,7 @@ mod exec;
 mod fence;
 mod fuzz;
 mod holder;
+mod hostile;
 mod kernel;
 mod kubernetes;
 mod manual;

@@ -9,6 +9,7 @@ mod grpc;
 mod host;
 mod http;
 mod logs;
+mod neighbour;
 mod samples;
 mod shell;
 mod signing;
@@ -26,13 +27,14 @@ use tenuo_tests::Lab;
 /// Each runs in a lab of its own.
 type Group = fn(&Lab, &Options);
 
-const GROUPS: [(&str, Group); 12] = [
+const GROUPS: [(&str, Group); 13] = [
     ("decision", decision::usual),
     ("grpc", grpc::embedded),
     ("valkey", grpc::with_valkey),
     ("unusual", decision::unusual),
     ("state", decision::large_state),
     ("bodies", decision::bodies),
+    ("neighbour", neighbour::beside_hostile_input),
     ("signing", signing::proxy),
     ("fence-latency", fence::latency),
     ("fence-scale", fence::scale),

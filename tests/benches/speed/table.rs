@@ -72,6 +72,7 @@ impl<'a> Row<'a> {
         let (goal, is_met) = match target {
             Target::None => (String::new(), None),
             Target::Times(1.0) => ("no slower".into(), ratio.map(|ratio| ratio >= 1.0)),
+            Target::Times(0.5) => ("at most double".into(), ratio.map(|ratio| ratio >= 0.5)),
             Target::Times(times) => (format!("{times}x"), ratio.map(|ratio| ratio >= times)),
             Target::Flat => ("within 20%".into(), ratio.map(|ratio| ratio * 1.2 >= 1.0)),
             Target::Under(limit) => (format!("under {}", unit.show(limit)), Some(median < limit)),

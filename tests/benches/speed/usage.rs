@@ -2,19 +2,13 @@
 
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
-use procfs::process::{Process, all_processes};
+use procfs::process::Process;
 
 pub struct Family(Vec<i32>);
 
 impl Family {
     pub fn of(pid: u32) -> Self {
-        let all: Vec<_> = all_processes().unwrap().filter_map(|process| process.ok()?.stat().ok()).collect();
-        let (mut members, mut next) = (vec![pid.cast_signed()], 0);
-        while let Some(&parent) = members.get(next) {
-            members.extend(all.iter().filter(|it| it.ppid == parent).map(|it| it.pid));
-            next += 1;
-        }
-        Self(members)
+        Self(tenuo_tests::memory::family(pid).into_iter().map(u32::cast_signed).collect())
     }
 
     /// In user and kernel mode, over all threads.

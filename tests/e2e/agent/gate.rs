@@ -1,7 +1,6 @@
 //! No call is allowed without a fresh proof.
 
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::CommandExt;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -67,8 +66,10 @@ fn calls_follow_openshells_policy() {
     agent.await_finding("policy_open", "10.77.0.10");
     assert_eq!(caller.call("box"), UNPROVEN);
 
-    // An open policy that can no longer be read stays open. A change of the trust policy has it read now.
+    // An open policy that can no longer be read stays open. A change of its servers has it read now.
     std::fs::remove_file(lab.path("openshell.yaml")).unwrap();
+    let add = "policy add --policy trust.json --sandbox-id box --trusted-root issuer.pub --tools a --mcp";
+    lab.agent(&format!("{add} http://{}:8932/mcp", Caller::SERVER)).run().ok();
     caller.trust("other", "");
     assert_eq!(caller.call("other"), UNPROVEN);
     assert_eq!(caller.call("box"), UNPROVEN);
@@ -137,7 +138,7 @@ fn a_hung_agent_closes_the_gate_and_a_dead_middleware_is_restarted() {
 }
 
 #[test]
-fn the_middleware_has_no_privilege_and_local_users_cannot_touch_fence_or_keys() {
+fn the_middleware_has_no_privilege() {
     let lab = Lab::new();
     let (_sandbox, _caller) = fenced(&lab);
     let agent = Agent::start(&lab, MIDDLEWARE);
@@ -146,15 +147,6 @@ fn the_middleware_has_no_privilege_and_local_users_cannot_touch_fence_or_keys() 
         let status = thread.status().unwrap();
         assert_eq!((status.euid, status.capprm, status.capbnd), (60_707, 0, Some(0)));
         assert_eq!((status.seccomp, status.nonewprivs), (Some(2), Some(1)));
-    }
-
-    std::fs::copy(tenuo_tests::tools::agent(), lab.path("agent")).unwrap();
-    for (program, arguments) in
-        [("./agent", "fence remove box"), ("cat", "state/node.key"), ("cat", "state/middleware/receipt.key")]
-    {
-        let run = |uid| lab.command(program).args(arguments.split(' ')).uid(uid).gid(uid).run();
-        assert_ne!(run(1500).status, Some(0), "{arguments}");
-        run(0).ok();
     }
 
     drop(agent);

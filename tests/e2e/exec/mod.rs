@@ -2,6 +2,7 @@
 
 mod clients;
 mod confinement;
+mod hostile;
 mod lifecycle;
 mod network;
 mod parity;

@@ -130,27 +130,12 @@ fn no_confined_process_has_a_copy_of_a_secret_key() {
     host.example("incident-response.yaml");
     let secrets = ["issuer.key", "gateway.key"].map(|name| {
         let key = tenuo_agent::keys::create_secret(&host.path(name), tenuo_agent::keys::Encoding::Hex);
-        const_hex::encode(key.unwrap().secret_key_bytes())
+        key.unwrap().secret_key_bytes()
     });
     // With --middleware, which --gateway-key needs, under another name, the sandbox still gets its own.
     let sandbox = host.up(
         r#"--warrant {"read_logs":{}} --issuer-key ../issuer.key --gateway-key ../gateway.key --middleware m=http://127.0.0.1:1"#,
     );
-    let search = r"
-import sys
-for pid in sys.argv[1].split():
-    memory, data = open(f'/proc/{pid}/mem', 'rb', 0), b''
-    for span, mode, *_ in map(str.split, open(f'/proc/{pid}/maps')):
-        start, end = (int(it, 16) for it in span.split('-'))
-        if mode == 'rw-p': memory.seek(start); data += memory.read(end - start)
-    for name, key in zip(['issuer', 'gateway'], sys.argv[2:]):
-        if bytes.fromhex(key) in data or key.encode() in data: print(name, pid)";
-    let all: Vec<_> =
-        procfs::process::all_processes().unwrap().filter_map(|it| it.ok()?.stat().ok()).collect();
-    let children = |of: i32| all.iter().filter(move |it| it.ppid == of).map(|it| it.pid);
-    let exec = sandbox.pid().cast_signed();
-    let family = children(exec).flat_map(|child| children(child).chain([child])).chain([exec]);
-    let pids: Vec<_> = family.map(|pid| pid.to_string()).collect();
-    let found = host.command("/usr/bin/python3").args(["-c", search, &pids.join(" ")]).args(secrets).run();
-    assert_eq!(found.ok().stdout, format!("gateway {}\n", host.running().unwrap().keeper_pid));
+    let [issuer, gateway] = secrets.map(|secret| tenuo_tests::memory::holders(sandbox.pid(), &secret));
+    assert_eq!((issuer, gateway), (vec![], vec![host.running().unwrap().keeper_pid]));
 }

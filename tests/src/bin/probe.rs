@@ -10,11 +10,15 @@ use std::time::Duration;
 
 use nix::sys::socket::{MsgFlags, sendto};
 use socket2::{Domain, Protocol, Socket, Type};
+use tenuo_agent::sys::bpf::PinnedLink;
 
 const PAYLOAD: &[u8] = b"tenuo-probe";
 /// Only a dropped packet makes a probe wait this long.
 const PATIENCE: Duration = Duration::from_secs(2);
 static BROKEN: AtomicBool = AtomicBool::new(false);
+thread_local! {
+    static HELD: std::cell::Cell<Option<PinnedLink>> = const { std::cell::Cell::new(None) };
+}
 
 fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
@@ -117,6 +121,25 @@ fn run(words: &[&str], kept: &mut Vec<Socket>) -> io::Result<()> {
         // Becomes an ordinary user, with no capabilities and no way to get any.
         ["confine"] => tenuo_agent::confine::User { uid: 1500, gid: 1500 }.assume(),
         ["chroot", dir] => Ok(nix::unistd::chroot(dir)?),
+        // Takes on the confinement of the agent's child, with this folder as its own.
+        ["become-middleware", own] => {
+            let user = tenuo_agent::confine::User { uid: 60_707, gid: 60_707 };
+            tenuo_agent::agent::confined::confinement(user, &[own.into()]).apply().map_err(io::Error::other)
+        }
+        ["read", path] => std::fs::read(path).map(drop),
+        ["append", path] => std::fs::File::options().append(true).open(path).map(drop),
+        ["fork"] => tenuo_agent::sys::process::Fork::PLAIN.run(|| 0).map(drop),
+        ["spawn", program] => std::process::Command::new(program).status().map(drop),
+        ["exec", program] => {
+            Err(std::os::unix::process::CommandExt::exec(&mut std::process::Command::new(program)))
+        }
+        ["load-program"] => match aya::sys::is_program_supported(aya::programs::ProgramType::SchedClassifier)
+        {
+            Err(aya::programs::ProgramError::SyscallError(error)) => Err(error.io_error),
+            result => result.map(|loads| assert!(loads)).map_err(io::Error::other),
+        },
+        ["hold", pin] => PinnedLink::open(pin.as_ref()).map(|link| HELD.set(Some(link))),
+        ["detach-held"] => HELD.take().unwrap().detach(),
         ["enter", pid] => tenuo_agent::sys::netns::NetNs::of_process(pid.parse().unwrap())?.enter(),
         ["unix", path] => std::os::unix::net::UnixStream::connect(path)?.write_all(PAYLOAD),
         ["write-stderr"] => io::stderr().write_all(PAYLOAD),

@@ -58,9 +58,7 @@ struct Taken {
 
 fn start() -> Check {
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, SECRET).unwrap();
-    let credential = Credential::load(&format!("api:KEY={}", file.path().display())).unwrap();
+    let credential = (Credential::open("api:KEY").unwrap(), SECRET.into());
     Box::new(move |input| {
         let Some((&first, mut stream)) = input.split_first() else { return false };
         let tunnel = (first % 2 == 1).then(|| Destination { host: "a.test".into(), port: 443, tls: true });
@@ -136,7 +134,7 @@ fn read_again<'a>(stream: &'a [u8], taken: &Taken) -> Option<&'a [u8]> {
     Some(rest)
 }
 
-fn check_what_is_sent(Taken { mut head, to, .. }: Taken, credential: &Credential) {
+fn check_what_is_sent(Taken { mut head, to, .. }: Taken, credential: &(Credential, String)) {
     head.headers = end_to_end(head.headers);
     assert!(!head.headers.contains_key("connection") && !head.headers.contains_key("transfer-encoding"));
     let Ok(target) = rules::Target::parse(head.uri.path(), head.uri.query()) else { return };
