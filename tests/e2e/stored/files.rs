@@ -7,7 +7,7 @@ use tenuo::receipt::ReceiptPayload;
 use tenuo::{SigningKey, WarrantId};
 use tenuo_agent::authority::policy::PolicyFile;
 use tenuo_agent::holder::{ApprovalError, Approvals, Files, Holder};
-use tenuo_agent::operator::parse_listing;
+use tenuo_agent::operator::{choose, parse_listing};
 use tenuo_agent::receipts::{self, Label, NO_CHAIN, Receipts};
 use tenuo_agent::{keys, sandbox};
 use tenuo_tests::{Agent, Lab, Run, Workload};
@@ -141,7 +141,8 @@ fn a_holders_warrant_waiting_call_and_approvals_are_read() {
     each_release(|lab| {
         let chain = Holder::open(Files::in_dir(&lab.path(".tenuo"))).unwrap().chain().unwrap();
         assert_eq!(*chain.root_issuer(), secret(lab, "issuer.key").public_key());
-        let pending = parse_listing(&text(only(lab, ".tenuo/approvals/pending/*.json"))).unwrap().remove(0);
+        let listing = parse_listing(&text(only(lab, ".tenuo/approvals/pending/*.json"))).unwrap();
+        let pending = choose(listing, None).unwrap();
         assert!(pending.tool == "read_logs" && pending.request.matches_warrant(chain.leaf()).unwrap());
         let approved = only(lab, &format!(".tenuo/approvals/approved/{}.*.cbor", pending.request_hash));
         for file in [approved, lab.path(".tenuo/approvals/last-sent")] {
