@@ -32,7 +32,7 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
         let settings = ["TMPDIR=/dev/shm".into(), format!("TENUO_FUZZ={name}")];
         let env = if name == "packets" { host::as_root(sh, "env")? } else { sh.cmd("env") };
         let fuzz = env.args(settings).arg(&fuzzer).arg(format!("-max_total_time={}", args.seconds));
-        fuzz.args(["-dict=words", "-max_len=3000", "-timeout=60", "-print_final_stats=1", "corpus"])
+        fuzz.args(["-dict=words", "-max_len=8192", "-timeout=60", "-print_final_stats=1", "corpus"])
             .run()
             .with_context(|| format!("the input that {name} failed on is in {}", dir.display()))?;
     }

@@ -24,10 +24,10 @@ fn this_release_writes_every_format() {
     sandbox.fence(&lab, "box", "");
     let store = replay::Valkey::start(&lab);
     attempt(&lab, &sandbox, &[80]);
-    agent(&lab, &store);
+    let published = agent(&lab, &store);
     attempt(&lab, &sandbox, &[81, 81]);
     pins::record(&lab);
-    replay::record(&lab, &store);
+    replay::record(&lab, &store, published);
     result_receipt(&lab);
     holder(&lab);
     embedded_sandbox(&lab);
@@ -50,8 +50,8 @@ fn attempt(lab: &Lab, sandbox: &Workload, ports: &[u16]) {
     }
 }
 
-/// Keys, a signed policy with its floors, receipts, proofs, events, the status and a lease.
-fn agent(lab: &Lab, store: &replay::Valkey) {
+/// Keys, a signed policy with its floors, receipts, proofs, events, and the status. Gives the keys that it published.
+fn agent(lab: &Lab, store: &replay::Valkey) -> replay::Keys {
     let caller = Caller::new(lab, &["box"]);
     let revoke =
         format!("revoke {REVOKED} --issuer-key issuer.key --policy trust.json --sign-with issuer.key");
@@ -66,7 +66,7 @@ fn agent(lab: &Lab, store: &replay::Valkey) {
         let events = lab.agent("events").run().ok().stdout;
         (events.contains("ALLOWED") && events.contains("10.200.0.1:80")).then_some(())
     });
-    store.keep_lease();
+    let published = store.published();
 
     lab.write("openshell.yaml", open_policy());
     agent.await_row("box", "policy", "open");
@@ -75,6 +75,7 @@ fn agent(lab: &Lab, store: &replay::Valkey) {
     agent.process.signal(Signal::SIGTERM);
     agent.process.wait();
     lab.write("state/status.json", status);
+    published
 }
 
 fn result_receipt(lab: &Lab) {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use redis::TypedCommands;
 use serde_json::{Value, json};
@@ -46,18 +47,23 @@ fn spend(dir: &Path, url: Option<&str>, claims: &[Claim]) -> Result<Vec<Spending
         for claim in claims {
             answers.push(store.spend(vec![claim.clone()], THEN).await?);
         }
-        store.upkeep(THEN).await.map(|()| answers)
+        store.upkeep(THEN).await?;
+        if let ReplayStore::Embedded(store) = store {
+            store.forget_expired(THEN, Instant::now() + Duration::from_secs(3600))?;
+        }
+        Ok(answers)
     })
 }
 
-pub fn record(lab: &Lab, store: &Valkey) {
+pub fn record(lab: &Lab, store: &Valkey, of_node: Keys) {
     spend(&lab.path(DIR), None, &[proof(1, THEN - 3600)]).unwrap();
     for url in [None, Some(URL)] {
         assert_eq!(spend(&lab.path(DIR), url, &claims(1)).unwrap(), [Spending::Spent; 2]);
     }
-    let mut keys = store.dump("{tenuo-*");
-    keys.append(&mut store.of_node.borrow_mut());
-    lab.write("valkey.json", format!("{:#}\n", json!(keys)));
+    let dump = |key: &str| redis::cmd("DUMP").arg(key).query::<Vec<u8>>(&mut store.connect()).unwrap();
+    let dumps: Keys =
+        store.keys("{tenuo-*").map(|key| (key.clone(), const_hex::encode(dump(&key)))).collect();
+    lab.write("valkey.json", format!("{:#}\n", json!({"strings": of_node, "dumps": dumps})));
 }
 
 #[test]
@@ -79,7 +85,7 @@ fn what_was_spent_in_valkey_stays_spent_and_a_newer_store_is_refused() {
         store.restore(lab);
         assert_eq!(answers(1).unwrap(), REPLAYED);
         assert_eq!(answers(2).unwrap(), [Spending::Spent; 2]);
-        let (record, _) = store.dump("*:store").pop_first().unwrap();
+        let record = store.keys("*:store").next().unwrap();
         store.connect().hset(record, "format", 99).unwrap();
         assert!(error_chain(&answers(3).unwrap_err()).0.contains(UPGRADE));
     });
@@ -95,8 +101,8 @@ fn a_lease_leads_to_its_proofs_once_it_is_renewed_and_a_newer_one_is_refused() {
     each_release(|lab| {
         let store = Valkey::start(lab);
         store.restore(lab);
-        let (key, lease) = store.dump("*:lease").pop_first().unwrap();
-        let mut lease: Value = serde_json::from_str(lease.as_str().unwrap()).unwrap();
+        let key = store.keys("*:lease").next().unwrap();
+        let mut lease: Value = serde_json::from_str(&store.connect().get(&key).unwrap().unwrap()).unwrap();
         let replica = |state: &str| {
             let flags = format!("--replay-redis-url {URL} --node-key state/node.pub");
             let mut serve = lab.agent(&format!("serve --insecure-dev --policy trust.json {flags}"));
@@ -124,50 +130,48 @@ fn a_lease_leads_to_its_proofs_once_it_is_renewed_and_a_newer_one_is_refused() {
     });
 }
 
+pub type Keys = BTreeMap<String, String>;
+
 pub struct Valkey {
     _server: Background,
-    of_node: std::cell::RefCell<BTreeMap<String, Value>>,
 }
 
 impl Valkey {
     pub fn start(lab: &Lab) -> Self {
-        Self { _server: crate::agent::valkey(lab), of_node: <_>::default() }
+        Self { _server: crate::agent::valkey(lab) }
     }
 
-    /// Notes a node's keys while its lease lasts.
-    pub fn keep_lease(&self) {
-        self.of_node.replace(eventually("a lease on a proof", || {
-            let keys = self.dump("*{node-*");
+    /// A node's keys, while its lease lasts.
+    pub fn published(&self) -> Keys {
+        eventually("a lease on a proof", || {
+            let with_value = |key: String| Some((key.clone(), self.connect().get(key).unwrap()?));
+            let keys: Keys = self.keys("*{node-*").filter_map(with_value).collect();
             let (key, lease) = keys.iter().find(|(key, _)| key.ends_with(":lease"))?;
-            let lease: Value = serde_json::from_str(lease.as_str()?).unwrap();
+            let lease: Value = serde_json::from_str(lease).unwrap();
             let list = keys.get(&key.replace(":lease", &format!(":{}", lease["list"].as_str()?)))?;
             (list != "[]").then(|| keys.clone())
-        }));
+        })
     }
 
     fn connect(&self) -> redis::Connection {
         redis::Client::open(URL).unwrap().get_connection().unwrap()
     }
 
-    fn dump(&self, pattern: &str) -> BTreeMap<String, Value> {
-        let mut store = self.connect();
-        let keys = store.keys(pattern).unwrap().into_iter();
-        let mut value =
-            |key: &str| store.get(key).map_or_else(|_| json!(store.hgetall(key).unwrap()), |it| json!(it));
-        keys.map(|key| (key.clone(), value(&key))).filter(|(_, value)| !value.is_null()).collect()
+    fn keys(&self, pattern: &str) -> impl Iterator<Item = String> {
+        self.connect().keys(pattern).unwrap().into_iter()
     }
 
     fn restore(&self, lab: &Lab) {
-        let mut store = self.connect();
-        for (key, value) in json(lab.path("valkey.json")).as_object().unwrap() {
-            match value {
-                Value::Object(fields) => {
-                    for (field, value) in fields {
-                        store.hset(key, field, value.as_str().unwrap()).unwrap();
-                    }
-                }
-                _ => store.set(key, value.as_str().unwrap()).unwrap(),
-            }
+        let (mut store, recorded) = (self.connect(), json(lab.path("valkey.json")));
+        let keys = |kind: &str| serde_json::from_value::<Keys>(recorded[kind].clone()).unwrap();
+        keys("strings").iter().for_each(|(key, value)| store.set(key, value).unwrap());
+        for (key, dump) in keys("dumps") {
+            redis::cmd("RESTORE")
+                .arg(key)
+                .arg(0)
+                .arg(const_hex::decode(dump).unwrap())
+                .exec(&mut store)
+                .unwrap();
         }
     }
 }

@@ -4,8 +4,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use tenuo::SigningKey;
+use tenuo::meta_envelope::decode_warrant_chain;
 use tenuo_agent::agent::config::Config;
 use tenuo_agent::authority::policy::{ANY, Document, Policy};
 use tenuo_agent::keys;
@@ -37,6 +39,8 @@ fn seeds() -> Vec<Vec<u8>> {
     let policy = repo_text("policies/trust-policy.json");
     let kinds = r#"{"a": {"b": {"cidr": "10.0.0.0/8"}, "c": {"subpath": "/a"}, "d": {"pattern": "a*"},
         "e": {"url_pattern": "https://*.a.test/*"}, "f": {"exact": [1.5]}}}"#;
+    let [small, large] =
+        [1, 4200].map(|size| mint(&json!({"a": {"b": "c".repeat(size)}}).to_string()).unwrap());
     vec![
         seed(0, policy.replace("mcp.example.com", "[fd00::1]")),
         seed(0, policy.replace("mcp.", "%2a.")),
@@ -44,7 +48,16 @@ fn seeds() -> Vec<Vec<u8>> {
         seed(0, policy),
         seed(1, repo_text("policies/incident-response.warrant.json")),
         seed(1, kinds),
-        seed(2, mint(r#"{"a": {}}"#).unwrap().encoded()),
+        seed(2, small.encoded()),
+        seed(
+            2,
+            format!(
+                "-----BEGIN TENUO WARRANT CHAIN-----\n{}\n-----END TENUO WARRANT CHAIN-----",
+                small.encoded()
+            ),
+        ),
+        seed(2, BASE64_STANDARD.decode(small.encoded()).unwrap()),
+        seed(2, BASE64_STANDARD.decode(large.encoded()).unwrap()),
         seed(3, key().public_key().to_pem()),
         seed(3, key().to_pem()),
         seed(3, keys::to_hex(&key().public_key())),
@@ -103,9 +116,15 @@ fn capabilities(text: &str) -> Option<()> {
     Some(())
 }
 
-/// Nobody can change a signed warrant.
+/// Nobody can change a signed warrant, and Tenuo reads raw CBOR as we do.
 fn warrant(bytes: &[u8]) -> Option<()> {
-    let chain = Chain::decode(bytes).ok()?;
+    let chain = Chain::decode(bytes).ok();
+    if matches!(bytes, [0x80..=0x9f, ..]) {
+        let tenuos =
+            decode_warrant_chain(&BASE64_STANDARD.encode(bytes)).ok().and_then(|it| Chain::new(it).ok());
+        assert_eq!(chain.as_ref().map(Chain::encoded), tenuos.as_ref().map(Chain::encoded));
+    }
+    let chain = chain?;
     assert_printable(Summary::of(&chain));
     if *chain.root_issuer() == key().public_key() {
         assert_eq!(chain.links()[0].tools(), ["a"]);

@@ -40,7 +40,9 @@ fn seeds() -> Vec<Vec<u8>> {
 
 fn start() -> Check {
     let judges = [Judge::veth(), Judge::loopback(), Judge::pod()];
-    Box::new(move |frame| judges.iter().filter(|judge| judge.passes(frame)).count() > 0)
+    Box::new(move |frame| {
+        judges.iter().filter(|judge| judge.passes(&frame[..frame.len().min(1514)])).count() > 0
+    })
 }
 
 /// A fenced sandbox on a host of its own, and the model of its topology.
