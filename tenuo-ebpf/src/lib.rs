@@ -43,6 +43,8 @@ pub const TC_DROP: i32 = 2;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Offsets {
     pub task_mm: u16,
+    pub task_start: u16,
+    pub task_execs: u16,
     pub mm_exe_file: u16,
     pub file_mnt: u16,
     pub file_dentry: u16,
@@ -69,5 +71,5 @@ mod pod {
         )*};
     }
     use crate::*;
-    pod!(Offsets: 26, Rule: 144, AttemptKey: 56, Attempt: 384, Counters: 40, Epoch: 16);
+    pod!(Offsets: 30, Rule: 144, AttemptKey: 56, Attempt: 384, Counters: 40, Epoch: 16);
 }

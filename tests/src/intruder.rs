@@ -15,8 +15,7 @@ use crate::{Lab, Run};
 
 /// Puts a tc program that accepts every packet first on a link, until the result is dropped.
 pub fn accept_all_on(lab: &Lab, link: &str) -> SchedClassifier {
-    const SCHED_CLS: u64 = 3;
-    let mut program = SchedClassifier::from_pin(returning(lab, SCHED_CLS, 0)).unwrap();
+    let mut program = empty_tc_program(lab, 0);
     let tcx = TcAttachOptions::TcxOrder(LinkOrder::first());
     if program.attach_with_options(link, TcAttachType::Ingress, tcx).is_err() {
         let _ = aya::programs::tc::qdisc_add_clsact(link);
@@ -24,6 +23,12 @@ pub fn accept_all_on(lab: &Lab, link: &str) -> SchedClassifier {
         program.attach_with_options(link, TcAttachType::Ingress, classic).unwrap();
     }
     program
+}
+
+/// A tc program that only returns `verdict`.
+pub fn empty_tc_program(lab: &Lab, verdict: i32) -> SchedClassifier {
+    const SCHED_CLS: u64 = 3;
+    SchedClassifier::from_pin(returning(lab, SCHED_CLS, verdict.cast_unsigned().into())).unwrap()
 }
 
 /// Puts an XDP program on a link, until the result is dropped.

@@ -22,6 +22,8 @@ pub fn offsets() -> Result<Offsets> {
     };
     Ok(Offsets {
         task_mm: at("task_struct", &["mm"])?,
+        task_start: at("task_struct", &["start_time"])?,
+        task_execs: at("task_struct", &["self_exec_id"])?,
         mm_exe_file: at("mm_struct", &["exe_file"])?,
         file_mnt: at("file", &["f_path", "mnt"])?,
         file_dentry: at("file", &["f_path", "dentry"])?,

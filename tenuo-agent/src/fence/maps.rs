@@ -27,7 +27,7 @@ pub struct Maps {
 }
 
 impl Maps {
-    /// Opens each map, and makes those that are missing as `tenuo-ebpf` declares them.
+    /// Opens each map, and makes those that are missing with the layouts of `tenuo-ebpf`.
     pub fn open(dir: &Path) -> Result<Self> {
         make_dir(dir)?;
         let mut pins = Pins { dir, ids: Vec::new() };

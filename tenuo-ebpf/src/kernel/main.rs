@@ -52,7 +52,7 @@ pub fn tenuo_link(ctx: TcContext) -> i32 {
     }
     if origin != test_run::JUDGE {
         let verdict = if rule.link == 0 { on_other_link(verdict) } else { verdict };
-        record::verdict(rule, verdict, &mut flow, By::Socket(skb.socket()));
+        record::verdict(rule, verdict, flow, By::Socket(skb.socket()));
     }
     if rule.has(Rule::AUDIT) { TC_NEXT } else { TC_DROP }
 }
@@ -76,7 +76,7 @@ pub fn tenuo_egress(ctx: SkBuffContext) -> i32 {
     if verdict == Verdict::Pass {
         return ALLOW;
     }
-    record::verdict(rule, verdict, &mut flow, By::Socket(skb.socket()));
+    record::verdict(rule, verdict, flow, By::Socket(skb.socket()));
     REFUSE
 }
 
@@ -92,7 +92,7 @@ pub fn tenuo_socket(ctx: SockContext) -> i32 {
     let (namespace, socket) = unsafe { (bpf_get_netns_cookie(ctx.sock.cast()), ctx.sock.cast()) };
     if lookup(&RULES, &namespace).is_some() {
         // SAFETY: as above.
-        process::note_owner(unsafe { bpf_get_socket_cookie(socket) }, false);
+        process::note_owner(unsafe { bpf_get_socket_cookie(socket) }, namespace, false);
     }
     ALLOW
 }
@@ -126,18 +126,18 @@ fn call(ctx: &SockAddrContext, hook: Hook, destination: Addr) -> i32 {
     };
     let Some(rule) = lookup(&RULES, &namespace) else { return ALLOW };
     let (port, protocol) = (u16::from_be(port as u16), protocol as u8);
-    let mut flow = Flow { destination, port, protocol, is_ip: 1, hook: hook as u8, ..Flow::default() };
+    let flow = Flow { destination, port, protocol, is_ip: 1, hook: hook as u8, ..Flow::default() };
     let verdict = judge::call(rule, &flow);
     if verdict == Verdict::Pass {
         return ALLOW;
     }
     let redirected = judge::may_be_redirected(rule, &flow) && has_transparent_listener(ctx);
     if !redirected {
-        record::verdict(rule, verdict, &mut flow, By::Caller);
+        record::verdict(rule, verdict, flow, By::Caller);
     }
     if redirected || rule.has(Rule::AUDIT) {
         // SAFETY: the helper takes this program's context.
-        process::note_owner(unsafe { bpf_get_socket_cookie(ctx.sock_addr.cast()) }, !redirected);
+        process::note_owner(unsafe { bpf_get_socket_cookie(ctx.sock_addr.cast()) }, namespace, !redirected);
         return ALLOW;
     }
     if hook == Hook::Connect {

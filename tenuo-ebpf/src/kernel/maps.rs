@@ -1,46 +1,57 @@
 //! The maps, and reading the kernel's own structures.
 
-use aya_ebpf::Global;
-use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::helpers::bpf_probe_read_kernel;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LruHashMap};
-use tenuo_ebpf::{Attempt, AttemptKey, Counters, Epoch, MAX_ENTRIES, MAX_SANDBOXES, Offsets, Rule};
+use tenuo_ebpf::{Attempt, AttemptKey, Counters, Epoch, Names, Offsets, Rule};
 
-use crate::process::Owner;
+use crate::process::{Owner, Thread};
+
+/// The loader makes these maps before it loads any program, and chooses their capacity.
+const BY_LOADER: u32 = 0;
+/// How many of the latest sockets can be traced to their process.
+const SOCKETS: u32 = 4096;
 
 /// A sandbox's rule, by the cookie of its network namespace.
 #[map]
-pub static RULES: HashMap<u64, Rule> = HashMap::pinned(MAX_SANDBOXES, BPF_F_NO_PREALLOC);
+pub static RULES: HashMap<u64, Rule> = HashMap::pinned(BY_LOADER, 0);
 
 /// A link's rule, by the address of its host end's `net_device`.
 ///
 /// Link indexes repeat across namespaces; addresses do not. An address can be used again once its link
 /// is gone, but the program runs on a link only after the loader has written that link's entry.
 #[map]
-pub static LINKS: HashMap<u64, Rule> = HashMap::pinned(4 * MAX_SANDBOXES, BPF_F_NO_PREALLOC);
+pub static LINKS: HashMap<u64, Rule> = HashMap::pinned(BY_LOADER, 0);
 
 #[map]
-pub static COUNTERS: HashMap<u64, Counters> = HashMap::pinned(MAX_SANDBOXES, BPF_F_NO_PREALLOC);
+pub static COUNTERS: HashMap<u64, Counters> = HashMap::pinned(BY_LOADER, 0);
 
 #[map]
-pub static ATTEMPTS: HashMap<AttemptKey, Attempt> = HashMap::pinned(MAX_ENTRIES, BPF_F_NO_PREALLOC);
+pub static ATTEMPTS: HashMap<AttemptKey, Attempt> = HashMap::pinned(BY_LOADER, 0);
 
 #[map]
-pub static EPOCH: Array<Epoch> = Array::pinned(1, 0);
+pub static EPOCH: Array<Epoch> = Array::pinned(BY_LOADER, 0);
 
 /// The process behind a socket, by the socket's cookie.
 #[map]
-pub static OWNERS: LruHashMap<u64, Owner> = LruHashMap::pinned(4096, 0);
+pub static OWNERS: LruHashMap<u64, Owner> = LruHashMap::pinned(SOCKETS, 0);
 
+/// What each of those was called when it made its first socket.
+#[map]
+pub static NAMES: LruHashMap<Thread, Names> = LruHashMap::pinned(SOCKETS, 0);
+
+/// The loader fills it in, so it must be read with [`offset`].
 #[unsafe(no_mangle)]
 // SAFETY: `Offsets` holds only integers.
-static OFFSETS: Global<Offsets> = Global::new(unsafe { core::mem::zeroed() });
+pub static OFFSETS: Offsets = unsafe { core::mem::zeroed() };
 
-#[inline(always)]
-pub fn offsets() -> Offsets {
-    OFFSETS.load()
+macro_rules! offset {
+    ($field:ident) => {
+        // SAFETY: the pointer is to a static. Volatile keeps the compiler from taking the value for 0.
+        unsafe { (&raw const $crate::maps::OFFSETS.$field).read_volatile() }
+    };
 }
+pub(crate) use offset;
 
 #[inline(always)]
 pub fn lookup<'a>(map: &'a HashMap<u64, Rule>, key: &u64) -> Option<&'a Rule> {

@@ -10,7 +10,7 @@ use tenuo_ebpf::{
     RESERVED_ENTRIES, Reason, Rule, SHARED_ENTRIES,
 };
 
-use crate::maps::{ATTEMPTS, COUNTERS, EPOCH, OWNERS};
+use crate::maps::{ATTEMPTS, COUNTERS, EPOCH, NAMES, OWNERS};
 use crate::process;
 
 /// Who made an attempt.
@@ -25,14 +25,14 @@ pub enum By {
 static BLANK: Attempt = Attempt { count: 0, first_ns: 0, last_ns: 0, audited: 0, names: Names::EMPTY };
 
 #[inline(always)]
-pub fn verdict(rule: &Rule, verdict: Verdict, flow: &mut Flow, by: By) {
+pub fn verdict(rule: &Rule, verdict: Verdict, mut flow: Flow, by: By) {
     flow.reason = match verdict {
         Verdict::Deny(reason) => reason as u8,
         _ => 0,
     };
     match by {
-        By::Caller => by_caller(rule, flow),
-        By::Socket(socket) => by_socket(rule, flow, socket),
+        By::Caller => by_caller(rule, &flow),
+        By::Socket(socket) => by_socket(rule, &flow, socket),
     }
 }
 
@@ -53,10 +53,12 @@ fn by_socket(rule: &Rule, flow: &Flow, socket: u64) {
     if owner.counted != 0 && rule.has(Rule::AUDIT) {
         return;
     }
-    if let Some(names) = count(rule, flow, &owner.actor) {
+    if let Some(names) = count(rule, flow, &owner.thread.actor)
+        && let Some(known) = NAMES.get_ptr(&owner.thread)
+    {
         let size = size_of::<Names>() as u32;
         // SAFETY: both sides are a `Names`. The helper serves as a `memcpy` that is cheap to verify.
-        unsafe { bpf_probe_read_kernel((&raw mut *names).cast(), size, (&raw const owner.names).cast()) };
+        unsafe { bpf_probe_read_kernel((&raw mut *names).cast(), size, known.cast()) };
     }
 }
 

@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use tenuo_agent::fence::{Fence, Fences, Request, Topology};
 use tenuo_agent::sys::netns::NetNs;
 use tenuo_ebpf::frame;
-use tenuo_tests::{Lab, Run, Workload};
+use tenuo_tests::{Lab, Run, Workload, intruder};
 
 use crate::samples::{Samples, interleave, seconds};
 use crate::shell::Shell;
@@ -101,13 +101,18 @@ pub fn scale(lab: &Lab, options: &Options) {
     let sandboxes: Vec<_> = (0..count).map(Sandbox::new).collect();
     let crowd: Vec<_> = sandboxes.iter().map(|sandbox| sandbox.fence(&many)).collect();
     let alone = Sandbox::new(count);
-    let programs = [(&many, &crowd[count / 2], &sandboxes[count / 2]), (&one, &alone.fence(&one), &alone)]
-        .map(|(fences, fence, sandbox)| (link_program(fences, fence), sandbox));
-    let [crowded, single] = interleave(options.scaled(50), |side| {
+    let programs = [
+        (link_program(&many, &crowd[count / 2]), &sandboxes[count / 2]),
+        (link_program(&one, &alone.fence(&one)), &alone),
+        (intruder::empty_tc_program(lab, tenuo_ebpf::TC_NEXT), &alone),
+    ];
+    let [crowded, single, empty] = interleave(options.scaled(50), |side| {
         let (program, sandbox) = &programs[side];
         vec![test_run(program, sandbox)]
     });
-    Row::new("Fence, per packet in a kernel test run", Unit::Seconds, &single).print(Target::Under(30e-9));
+    Row::new("Fence, per packet in a kernel test run", Unit::Seconds, &single)
+        .against("an empty program", &empty)
+        .print(Target::Under(30e-9));
     let path = format!("The same with {count} sandboxes");
     Row::new(&path, Unit::Seconds, &crowded).against("1 sandbox", &single).print(Target::Flat);
 

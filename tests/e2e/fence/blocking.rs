@@ -88,6 +88,8 @@ fn no_datagram_or_crafted_frame_gets_out() {
         let pid = event["actor"]["process"]["pid"].as_u64();
         // The kernel cannot tell who holds a packet socket.
         assert_eq!(pid, (!command.starts_with("frame")).then_some(sandbox.pid().into()), "{command}");
+        let path = event["actor"]["process"]["file"]["path"].as_str();
+        assert_eq!(path, pid.and(tools::probe().to_str()), "{command}");
     }
 }
 
