@@ -53,6 +53,13 @@ pub fn fragment(mut frame: Vec<u8>, field: u16) -> Vec<u8> {
     frame
 }
 
+/// A frame from [`ported`] with another destination port.
+pub fn to_port(mut frame: Vec<u8>, port: u16) -> Vec<u8> {
+    let header = frame.len() - 20;
+    frame[header + 2..][..2].copy_from_slice(&port.to_be_bytes());
+    frame
+}
+
 pub fn arp_request(sender: Ipv4Addr, target: Ipv4Addr) -> Vec<u8> {
     let header = [0, 1, 8, 0, 6, 4, 0, 1, 2, 0, 0, 0, 0, 1];
     ethernet(ETHER_ARP, &[&header[..], &sender.octets(), &[0; 6], &target.octets()].concat())

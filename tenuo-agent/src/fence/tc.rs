@@ -19,6 +19,10 @@ use crate::sys::netns::NetNs;
 pub const PROGRAM: &str = "tenuo_link";
 /// Classic filters run in the order of their priority, and the newest first within one.
 const FIRST_PRIORITY: u16 = 1;
+// Offsets in `struct __sk_buff`.
+const INGRESS_IFINDEX: usize = 36;
+const IFINDEX: usize = 40;
+const CB: usize = 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -80,8 +84,10 @@ impl HostEnd<'_> {
     /// The link's key in the `LINKS` map, which the program tells in a test run.
     pub fn key(self, program: &SchedClassifier) -> Result<u64> {
         let action = || "identify a link";
-        let run = || self.test_run(program, test_run::IDENTIFY, &[0; 64]);
-        let (_, key) = self.netns.visit(run).context(action)?.context(action)?;
+        let mut context = [0; 256];
+        let run = || self.test_run(program, test_run::IDENTIFY, &[0; 64], Some(&mut context));
+        self.netns.visit(run).context(action)?.context(action)?;
+        let key = u64::from_le_bytes(std::array::from_fn(|index| context[CB + index]));
         if key == 0 { Err(io::Error::other("the kernel hid its address")).context(action) } else { Ok(key) }
     }
 
@@ -92,32 +98,29 @@ impl HostEnd<'_> {
         frames: impl Iterator<Item = Vec<u8>>,
     ) -> Result<Vec<bool>> {
         let action = || "test-run the link program";
-        let run = |frame: Vec<u8>| Ok(self.test_run(program, test_run::JUDGE, &frame)?.0 == TC_NEXT);
+        let run = |frame: Vec<u8>| Ok(self.test_run(program, test_run::JUDGE, &frame, None)? == TC_NEXT);
         let all = || frames.map(run).collect::<std::result::Result<_, aya::programs::ProgramError>>();
         self.netns.visit(all).context(action)?.context(action)
     }
 
-    /// Gives the program's result and `cb[0..2]`. The caller is inside the link's namespace.
+    /// Gives the program's result. The caller is inside the link's namespace.
     fn test_run(
         self,
         program: &SchedClassifier,
         mark: u32,
         frame: &[u8],
-    ) -> std::result::Result<(i32, u64), aya::programs::ProgramError> {
-        // Offsets in `struct __sk_buff`.
-        const INGRESS_IFINDEX: usize = 36;
-        const IFINDEX: usize = 40;
-        const CB: usize = 48;
-        let (mut context, mut answer) = ([0; CB], [0; 256]);
+        context_after: Option<&mut [u8]>,
+    ) -> std::result::Result<i32, aya::programs::ProgramError> {
+        let mut context = [0; IFINDEX + 4];
         context[INGRESS_IFINDEX..][..4].copy_from_slice(&mark.to_ne_bytes());
         context[IFINDEX..][..4].copy_from_slice(&self.index.to_ne_bytes());
         let result = program.test_run(TestRunOptions {
             data_in: Some(frame),
             ctx_in: Some(&context),
-            ctx_out: Some(&mut answer),
+            ctx_out: context_after,
             ..TestRunOptions::default()
         })?;
-        Ok((result.return_value.cast_signed(), u64::from_le_bytes(std::array::from_fn(|i| answer[CB + i]))))
+        Ok(result.return_value.cast_signed())
     }
 
     pub fn name(self) -> io::Result<String> {

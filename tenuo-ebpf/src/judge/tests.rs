@@ -74,6 +74,16 @@ fn each_way_to_bend_the_proxy_path_has_its_reason() {
 }
 
 #[test]
+fn a_frame_with_a_changed_port_is_the_one_built_for_that_port() {
+    for (from, to, other) in
+        [("10.0.0.2:9", "10.0.0.1:1", "10.0.0.1:513"), ("[::2]:9", "[::1]:1", "[::1]:513")]
+    {
+        let changed = build::to_port(build::tcp(at(from), at(to), SYN), 513);
+        assert_eq!(changed, build::tcp(at(from), at(other), SYN));
+    }
+}
+
+#[test]
 fn arp_passes_for_the_next_hop_only_and_carries_nothing() {
     let own = Ipv4Addr::new(10, 200, 0, 2);
     let request = build::arp_request(own, Ipv4Addr::new(10, 200, 0, 1));

@@ -78,8 +78,9 @@ fn sweep(fences: &Fences, fence: &Fence, link: &FencedLink) -> Result<Vec<String
         }
     }
     let ports: Vec<_> = (0..=u16::MAX).filter(|&port| !is_open || port != peer.port()).collect();
+    let good = frame::tcp(own, peer, SYN);
     let any_passes = |ports: &[u16]| {
-        let frames = ports.iter().map(|&port| frame::tcp(own, SocketAddr::new(peer.ip(), port), SYN));
+        let frames = ports.iter().map(|&port| frame::to_port(good.clone(), port));
         Ok(program.passes(frames)?.contains(&true))
     };
     if ports.par_chunks(4096).map(any_passes).collect::<Result<Vec<_>, fence::Error>>()?.contains(&true) {
