@@ -1,12 +1,13 @@
 //! Follows each sandbox's OpenShell policy, and audits it against the trust policy.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -17,12 +18,13 @@ use super::keeper::{Message, Serial};
 use super::sandbox::Sandbox;
 use crate::authority::policy::{self as trust, LivePolicy, signature_path};
 use crate::fence::Origin;
-use crate::openshell::policy::Policy;
+use crate::openshell::policy::{self, Policy, PolicyError};
 use crate::proof::policy::Protected;
 use crate::proof::{PolicyPart, Verdict};
 use crate::sandbox_id::SandboxId;
 use crate::statefile::{self, Stored};
 use crate::text::error_chain;
+use crate::userfile;
 
 /// A change is noticed within this time plus a turn at the CLI and its answer.
 const POLL: Duration = Duration::from_secs(5);
@@ -197,7 +199,7 @@ impl Follower {
         let part = match (fetch.await, last) {
             (Ok((_, policy)), Some(last)) if self.is_current(&policy, &protected) => last,
             (Ok((source, policy)), _) => {
-                let (policy, registration) = (Arc::new(policy), shared.openshell.middleware_name.clone());
+                let registration = shared.openshell.middleware_name.clone();
                 self.audited = Some((policy.clone(), protected.clone(), Instant::now()));
                 let audit =
                     spawn_blocking(move || PolicyPart::of(source, &policy, protected, &registration, false));
@@ -249,11 +251,11 @@ pub async fn fetch(
     state_dir: &Path,
     id: &SandboxId,
     name: Option<&str>,
-) -> Result<(String, Policy), String> {
+) -> Result<(String, Arc<Policy>), String> {
     let failed = |error: &(dyn std::error::Error + 'static)| {
         format!("OpenShell's policy cannot be read: {}", error_chain(error).0)
     };
-    let read = |path: &Path| Policy::read(path).map_err(|error| failed(&error));
+    let read = |path: &Path| read_shared(path).map_err(|error| failed(&error));
     if let Some(embedded) = crate::sandbox::find(state_dir, id).ok().flatten() {
         return Ok((
             format!("the policy in force, from {}", embedded.policy_file.display()),
@@ -267,5 +269,21 @@ pub async fn fetch(
         name.ok_or("no OpenShell policy was given, and the sandbox has no name to ask OpenShell for one")?;
     let cli = openshell.cli().map_err(|error| failed(&error))?;
     let policy = timeout(CLI_TIMEOUT, cli.policy(name, id)).await.map_err(|error| failed(&error))?;
-    Ok((format!("the effective policy of {name}, from OpenShell"), policy.map_err(|error| failed(&error))?))
+    let policy = policy.map_err(|error| failed(&error))?;
+    Ok((format!("the effective policy of {name}, from OpenShell"), policy.into()))
+}
+
+/// Reads a policy's file each time, and parses it only if no sandbox has a policy of that text.
+fn read_shared(path: &Path) -> Result<Arc<Policy>, PolicyError> {
+    static PARSED: Mutex<BTreeMap<String, Weak<Policy>>> = Mutex::new(BTreeMap::new());
+    let text = userfile::read_text(path, policy::MAX_BYTES)?;
+    let mut parsed = PARSED.lock();
+    if let Some(known) = parsed.get(&text).and_then(Weak::upgrade) {
+        return Ok(known);
+    }
+    let policy = Policy::parse(&text).map_err(|source| PolicyError::Invalid { path: path.into(), source })?;
+    let policy = Arc::new(policy);
+    parsed.retain(|_, policy| policy.strong_count() > 0);
+    parsed.insert(text, Arc::downgrade(&policy));
+    Ok(policy)
 }

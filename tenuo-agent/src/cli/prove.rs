@@ -92,7 +92,7 @@ fn policy_part(args: &ProveArgs, name: Option<&str>) -> Result<PolicyPart, Failu
         .or_usage()?
         .map(|trust| policies::protected(&trust, &args.id).unwrap_or_default());
     let fetched = match &args.openshell_policy {
-        Some(path) => Ok((format!("the file {}", path.display()), Policy::read(path).or_usage()?)),
+        Some(path) => Ok((format!("the file {}", path.display()), Policy::read(path).or_usage()?.into())),
         None => {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().or_unknown()?;
             runtime.block_on(policies::fetch(&config.openshell, &paths::state_dir(), &args.id, name))
