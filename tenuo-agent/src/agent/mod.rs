@@ -31,6 +31,7 @@ use keeper::{Keeper, Message};
 use crate::audit::{self, Log, Writer};
 use crate::fence::{self, Fences};
 use crate::proof::{self, Host, NodeKey};
+use crate::sys::netns::NetNs;
 use crate::text::Trouble;
 use crate::{discovery, keys, statefile};
 
@@ -117,6 +118,7 @@ pub fn run(config: Config, places: &Places) -> Result<Ending, Error> {
         policies: policies::Policies::start(&config, trust, places.state_dir.clone(), inbox.clone()),
         state_dir: places.state_dir.clone(),
         fences: fences.clone(),
+        home: NetNs::current()?,
         health: healths,
         events,
         host,

@@ -102,9 +102,10 @@ impl Sandbox {
         };
     }
 
-    pub fn needs_proving(&self) -> bool {
+    /// `early` is how long before its time a closed proof may be renewed.
+    pub fn needs_proving(&self, early: Duration) -> bool {
         let is_due = |(part, at): &(KernelPart, Instant)| {
-            at.elapsed() > if part.verdict == Verdict::Closed { RENEW } else { RENEW_UNCLOSED }
+            at.elapsed() > if part.verdict == Verdict::Closed { RENEW - early } else { RENEW_UNCLOSED }
         };
         self.guarded().is_some() && !self.is_proving && self.kernel.as_ref().is_none_or(is_due)
     }

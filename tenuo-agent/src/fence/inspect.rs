@@ -105,7 +105,9 @@ impl Fences {
     }
 
     /// Reads the attachments and maps of the links that are on record. It takes microseconds.
-    pub fn glance(&self, fence: &Fence) -> Result<Reading> {
+    ///
+    /// `home` is the calling thread's namespace, which would take a quarter of that time to look up.
+    pub fn glance(&self, fence: &Fence, home: &NetNs) -> Result<Reading> {
         let (record, programs) = (&fence.record, self.programs()?);
         let (mut reading, rule) = (Reading::default(), record.rule());
         if self.maps.rules.get(&record.netns)? != Some(rule) {
@@ -124,7 +126,7 @@ impl Fences {
         for link in &record.links {
             // A link that is gone leads nowhere. One that moved is found by `read`.
             let Some(end) = fence.host_end(link) else { continue };
-            let (kind, chain) = match end.chain() {
+            let (kind, chain) = match end.chain_from(home) {
                 Err(_) if end.is_gone() => continue,
                 chain => chain.context(|| format!("read the tc programs of {}", link.host_name))?,
             };
@@ -152,7 +154,7 @@ impl Fences {
     pub fn read(&self, fence: &Fence) -> Result<Reading> {
         let links = links::all(&fence.netns).context(|| "list the sandbox's links")?;
         fence.keys.lock().clear();
-        let mut reading = self.glance(fence)?;
+        let mut reading = self.glance(fence, &NetNs::current().context(|| "open our network namespace")?)?;
         // What has lost its pin is still attached only while some process holds it.
         let lacks_pin = |it: &&Attached| match &it.link {
             None => HOOKS

@@ -41,7 +41,12 @@ pub struct HostEnd<'a> {
 impl HostEnd<'_> {
     /// The ids of the ingress programs, in the order in which they run. A filter that is not eBPF is 0.
     pub fn chain(self) -> io::Result<(TcKind, Vec<u32>)> {
-        match self.netns.visit(|| bpf::programs_at(Chain::TcxIngress(self.index)))? {
+        self.chain_from(&NetNs::current()?)
+    }
+
+    /// `home` is the calling thread's namespace.
+    pub fn chain_from(self, home: &NetNs) -> io::Result<(TcKind, Vec<u32>)> {
+        match self.netns.visit_from(home, || bpf::programs_at(Chain::TcxIngress(self.index)))? {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
                 self.name()?;
                 Ok((TcKind::Clsact, self.filters()?.iter().map(|filter| filter.program).collect()))

@@ -26,12 +26,11 @@ pub fn programs_at(chain: Chain) -> io::Result<Vec<u32>> {
         Chain::Cgroup(cgroup, kind) => (cgroup.as_raw_fd().cast_unsigned(), kind, EFFECTIVE),
         Chain::TcxIngress(index) => (index, TCX_INGRESS, 0),
     };
-    let mut ids = vec![0u32; 256];
+    let mut ids = [0u32; 256];
     let mut attr = [pair(target, kind), flags, ids.as_mut_ptr() as u64, ids.len() as u64, 0, 0, 0, 0];
     // SAFETY: the only address in `attr` is that of `ids`, whose length is given with it.
     unsafe { bpf(PROG_QUERY, &mut attr) }?;
-    ids.truncate(attr[3] as u32 as usize);
-    Ok(ids)
+    Ok(ids.into_iter().take(attr[3] as u32 as usize).collect())
 }
 
 /// Pins a program that is known only by its descriptor.

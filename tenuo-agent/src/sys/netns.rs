@@ -76,8 +76,13 @@ impl NetNs {
 
     /// Runs `work` inside the namespace on the calling thread, which costs far less than [`Self::run`].
     pub fn visit<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
-        struct Return(NetNs);
-        impl Drop for Return {
+        self.visit_from(&Self::current()?, work)
+    }
+
+    /// As [`Self::visit`], for a caller that holds the namespace that its thread is in.
+    pub fn visit_from<T>(&self, home: &Self, work: impl FnOnce() -> T) -> io::Result<T> {
+        struct Return<'a>(&'a NetNs);
+        impl Drop for Return<'_> {
             fn drop(&mut self) {
                 if self.0.enter().is_err() {
                     // Going on would open this thread's sockets inside a sandbox.
@@ -85,8 +90,7 @@ impl NetNs {
                 }
             }
         }
-        let home = Self::current()?;
-        if home == *self {
+        if home == self {
             return Ok(work());
         }
         self.enter()?;

@@ -7,7 +7,7 @@ use super::{Keeper, Serial};
 use crate::agent::sandbox::{Guarded, Sandbox, State};
 use crate::agent::{findings, links};
 use crate::discovery::{Change, Layout, Runtime, RuntimeState, Sighting, Target};
-use crate::fence::{self, Fence, Origin, Plan, Record};
+use crate::fence::{self, Fence, Origin, Plan, Record, locate};
 use crate::openshell::cli::full_name;
 use crate::text::{Printable, error_chain};
 
@@ -207,7 +207,8 @@ impl Keeper {
 /// keeps its own when the kubelet gives it a new namespace.
 fn is_empty(fence: &Fence) -> bool {
     if matches!(fence.record.origin, Origin::Command | Origin::Kubernetes) {
-        fence.processes().is_ok_and(|all| all.is_empty())
+        // Mostly the process on record still runs, which spares reading the cgroup.
+        !locate::is_in(fence.record.pid, &fence.netns) && fence.processes().is_ok_and(|all| all.is_empty())
     } else {
         fence.neighbours().is_ok_and(|all| all.is_empty())
     }

@@ -23,11 +23,14 @@ use crate::proof::kernel::KernelPart;
 use crate::proof::relay::InForce;
 use crate::proof::{Host, NodeKey, Strictness, Verdict};
 use crate::sandbox_id::SandboxId;
+use crate::sys::netns::NetNs;
 use crate::text::{Printable, Trouble};
 
 /// How often each fence is read back. The gate's lease lasts three of these.
 const GLANCE: Duration = Duration::from_millis(300);
 const GLANCES_PER_ROUND: u64 = 3;
+/// Renewals that fall due within this time are made together, so that they share one reading of the host.
+const WAVE: Duration = Duration::from_secs(3);
 
 /// Names a sandbox for as long as the keeper knows it.
 pub type Serial = u64;
@@ -44,6 +47,8 @@ pub enum Message {
 /// What the keeper works with.
 pub struct Services {
     pub fences: Arc<Fences>,
+    /// The network namespace that the keeper runs in.
+    pub home: NetNs,
     pub events: Arc<Writer>,
     pub host: Host,
     pub node: Arc<NodeKey>,
@@ -157,7 +162,10 @@ impl Keeper {
 
     /// Hands the prover what is due, and tells the gate of any change.
     fn advance(&mut self) {
-        for (&serial, sandbox) in self.sandboxes.iter_mut().filter(|(_, sandbox)| sandbox.needs_proving()) {
+        let is_wave = self.sandboxes.values().any(|sandbox| sandbox.needs_proving(Duration::ZERO));
+        for (&serial, sandbox) in
+            self.sandboxes.iter_mut().filter(|(_, it)| is_wave && it.needs_proving(WAVE))
+        {
             let Some(Ok(fence)) = sandbox.guarded().map(|guarded| guarded.fence.try_clone()) else {
                 continue;
             };

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Keeper, Serial};
+use super::{Keeper, Serial, Services};
 use crate::agent::sandbox::{Guarded, Sandbox, State};
 use crate::agent::{findings, links};
 use crate::fence::{Fault, Fences};
@@ -25,7 +25,7 @@ impl Keeper {
     pub(super) fn inspect(&mut self, serial: Serial, with_links: bool) {
         let Some(sandbox) = self.sandboxes.get_mut(&serial) else { return };
         let State::Fenced(guarded) = &mut sandbox.state else { return };
-        let faults = guarded.read_back(&self.services.fences, with_links);
+        let faults = guarded.read_back(&self.services, with_links);
         if faults.contains(&Fault::Removed) {
             return self.removed(serial);
         }
@@ -96,10 +96,10 @@ impl Keeper {
 }
 
 impl Guarded {
-    fn read_back(&mut self, fences: &Fences, with_links: bool) -> Vec<Fault> {
+    fn read_back(&mut self, Services { fences, home, .. }: &Services, with_links: bool) -> Vec<Fault> {
         // Only the full reading sees some faults go away.
         let is_full = with_links || !self.faults.is_empty();
-        let reading = if is_full { fences.read(&self.fence) } else { fences.glance(&self.fence) };
+        let reading = if is_full { fences.read(&self.fence) } else { fences.glance(&self.fence, home) };
         // A fence that cannot be read is not known to be whole.
         let faults =
             reading.map_or_else(|error| vec![Fault::Unreadable(error_chain(&error).0)], |it| it.faults);

@@ -107,6 +107,7 @@ impl Engine {
         let seen_at = Instant::now();
         let Some(container) = Container::inspect(client, &id).await? else { return Ok(()) };
         if self.followed.lock().insert(container.key()) {
+            tracing::debug!("{}: its engine described it in {:?}", container.sandbox, seen_at.elapsed());
             let sighted = follow::spawn(self.clone(), client.clone(), container, seen_at);
             // A container can stall a look at its files, which must hold up no other.
             let _ = tokio::time::timeout(Duration::from_secs(REQUEST_TIMEOUT_SECONDS), sighted).await;

@@ -64,10 +64,11 @@ impl HostView {
             return Ok(cache.insert(view));
         }
         let mut processes = HashMap::<_, Vec<_>>::new();
-        for pid in
-            locate::pids().into_iter().filter(|&pid| pid != std::process::id()).filter_map(locate::live)
-        {
-            processes.entry(namespace(pid, "net").unwrap_or_default()).or_default().push(pid);
+        let placed = |pid| Some((namespace(pid, "net")?, pid));
+        for pid in locate::pids().into_iter().filter(|&pid| pid != std::process::id()) {
+            if let Some((netns, thread)) = placed(pid).or_else(|| locate::threads(pid).find_map(placed)) {
+                processes.entry(netns).or_default().push(thread);
+            }
         }
         Ok(cache.insert(Self { read_at: Instant::now(), processes, sockets: mounts::HostSockets::read()? }))
     }
