@@ -287,3 +287,35 @@ fn read_shared(path: &Path) -> Result<Arc<Policy>, PolicyError> {
     parsed.insert(text, Arc::downgrade(&policy));
     Ok(policy)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_closed_that_waits_too_long_for_the_cli_is_withdrawn_and_an_open_is_not() {
+        let told = async |verdict, free_turns| {
+            let (inbox, messages) = mpsc::channel();
+            let shared = Shared {
+                openshell: OpenShell::default(),
+                is_needed: true,
+                state_dir: PathBuf::new(),
+                trust: watch::Sender::new(None),
+                clis: Semaphore::new(free_turns),
+                inbox,
+            };
+            let last = Audited { part: PolicyPart { verdict, ..PolicyPart::unknown("") }, is_trusted: true };
+            let mut follower = Follower { serial: 0, last: Some(last), audited: None };
+            let mut turn = pin!(follower.turn(&shared));
+            // Its own timer is started first, and so is due when this one is.
+            if futures_util::poll!(&mut turn).is_pending() {
+                sleep(MAX_QUEUE).await;
+                assert!(futures_util::poll!(&mut turn).is_pending());
+            }
+            let Ok(Message::Audited(_, audited)) = messages.try_recv() else { return None };
+            Some(audited.part.verdict)
+        };
+        let all = tokio::join!(told(Verdict::Closed, 1), told(Verdict::Closed, 0), told(Verdict::Open, 0));
+        assert_eq!(all, (None, Some(Verdict::Unknown), None));
+    }
+}

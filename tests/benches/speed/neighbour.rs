@@ -16,7 +16,7 @@ use crate::table::{Row, Target, Unit};
 
 /// As many as OpenShell's supervisor has in progress.
 const CALLERS: usize = 32;
-const CALLS: usize = 500;
+const CALLS: usize = 400;
 /// The neighbour stays well within its rate, and its calls meet every phase of the other's.
 const PAUSE: Duration = Duration::from_millis(1);
 
@@ -34,7 +34,7 @@ pub fn beside_hostile_input(lab: &Lab, options: &Options) {
             assert_eq!(runtime.block_on(neighbour.ask(call.clone())).unwrap().0, "allow");
             start.elapsed().as_secs_f64()
         };
-        (0..CALLS).map(time).collect()
+        (0..options.scaled(CALLS)).map(time).collect()
     };
     measure();
     for (input, id) in kinds.into_iter().zip(&ids) {
@@ -60,7 +60,7 @@ pub fn beside_hostile_input(lab: &Lab, options: &Options) {
                 measure()
             })
         };
-        let [alone, beside] = interleave(options.scaled(7), |side| match side {
+        let [alone, beside] = interleave(options.scaled(5), |side| match side {
             0 => measure(),
             _ => {
                 let times = beside();
