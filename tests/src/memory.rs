@@ -26,12 +26,13 @@ pub fn family(pid: u32) -> Vec<u32> {
 /// Those of a process's family that have a copy of a secret, raw or in hex.
 pub fn holders(pid: u32, secret: &[u8]) -> Vec<u32> {
     const SEARCH: &str = r"
-import sys
+import contextlib, sys
 for pid in sys.argv[2:]:
     memory, data = open(f'/proc/{pid}/mem', 'rb', 0), b''
     for span, mode, *_ in map(str.split, open(f'/proc/{pid}/maps')):
         start, end = (int(it, 16) for it in span.split('-'))
-        if mode == 'rw-p': memory.seek(start); data += memory.read(end - start)
+        with contextlib.suppress(OSError):  # It can be unmapped meanwhile.
+            if mode == 'rw-p': memory.seek(start); data += memory.read(end - start)
     if bytes.fromhex(sys.argv[1]) in data or sys.argv[1].encode() in data: print(pid)";
     let mut search = Command::new("/usr/bin/python3");
     search.args(["-c", SEARCH, &const_hex::encode(secret)]).args(family(pid).iter().map(u32::to_string));
