@@ -30,6 +30,7 @@ pub mod sandbox_id;
 pub mod statefile;
 pub mod sys;
 pub mod text;
+mod trouble;
 pub mod userfile;
 pub mod valkey;
 pub mod warrant;

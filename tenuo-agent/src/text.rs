@@ -44,33 +44,6 @@ pub fn error_chain(error: &(dyn Error + 'static)) -> Printable<String> {
     Printable(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
 }
 
-/// Logs when something that is tried again and again stops or starts working, and not in between.
-pub struct Trouble {
-    what: String,
-    is_failing: bool,
-}
-
-impl Trouble {
-    pub fn new(what: impl Into<String>) -> Self {
-        Self { what: what.into(), is_failing: false }
-    }
-
-    pub fn report(&mut self, result: Result<(), &(dyn Error + 'static)>) {
-        match result {
-            Err(error) if !self.is_failing => {
-                tracing::error!("{} is failing: {}", self.what, error_chain(error))
-            }
-            Ok(()) if self.is_failing => tracing::info!("{} works again", self.what),
-            _ => {}
-        }
-        self.is_failing = result.is_err();
-    }
-
-    pub fn is_failing(&self) -> bool {
-        self.is_failing
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

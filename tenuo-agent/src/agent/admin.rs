@@ -20,7 +20,7 @@ use crate::discovery::RuntimeState;
 use crate::fence::Mode;
 use crate::middleware;
 use crate::proof::Verdict;
-use crate::text::Trouble;
+use crate::trouble::Trouble;
 
 /// A port that is taken must not keep sandboxes from being fenced, so it is only tried again.
 pub async fn serve(
@@ -55,11 +55,11 @@ pub async fn serve(
         };
         let serve = async {
             let listener = tokio::net::TcpListener::from_std(middleware::bind(address, "admin_listen")?)?;
-            trouble.report(Ok(()));
+            trouble.report_any(Ok(()));
             middleware::admin::serve(listener, ready, metrics).await
         };
         let result = serve.await;
-        trouble.report(result.as_ref().copied().map_err(|error| error as _));
+        trouble.report(&result);
         tokio::time::sleep(std::time::Duration::from_secs(5)).await;
     }
 }

@@ -24,7 +24,7 @@ use crate::fence::locate::fd_path;
 use crate::middleware::{self, Server};
 use crate::proof::store::Store;
 use crate::proof::{Intake, Proof};
-use crate::text::Trouble;
+use crate::trouble::Trouble;
 use crate::userfile::folder_of;
 use crate::{audit, keys};
 
@@ -177,7 +177,7 @@ fn obey(mut intake: Intake) {
             unstored.extend(order.new);
             unstored.retain(|proof| {
                 in_force.contains(&proof.seal.claims_hash) && {
-                    trouble.report(intake.learn(proof).as_ref().copied().map_err(|error| error as _));
+                    trouble.report(&intake.learn(proof));
                     trouble.is_failing()
                 }
             });

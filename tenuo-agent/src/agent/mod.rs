@@ -32,7 +32,7 @@ use crate::audit::{self, Log, Writer};
 use crate::fence::{self, Fences};
 use crate::proof::{self, Host, NodeKey};
 use crate::sys::netns::NetNs;
-use crate::text::Trouble;
+use crate::trouble::Trouble;
 use crate::{discovery, keys, statefile};
 
 /// How often the kernel's counts of attempts are moved into the log.
@@ -134,8 +134,7 @@ pub fn run(config: Config, places: &Places) -> Result<Ending, Error> {
         let _ = runtime.block_on(child);
     }
     runtime.shutdown_timeout(Duration::from_secs(1));
-    Trouble::new("collecting attempts")
-        .report(audit::collect(&fences, &log).as_ref().map(drop).map_err(|it| it as _));
+    Trouble::new("collecting attempts").report(&audit::collect(&fences, &log));
     ending
 }
 
@@ -169,7 +168,7 @@ fn collect_forever(fences: Arc<Fences>, log: Log) -> Result<(), Error> {
     std::thread::Builder::new().name("collect".into()).spawn(move || {
         let mut trouble = Trouble::new("collecting attempts");
         loop {
-            trouble.report(audit::collect(&fences, &log).as_ref().map(drop).map_err(|error| error as _));
+            trouble.report(&audit::collect(&fences, &log));
             diagnostics.flush();
             std::thread::sleep(COLLECT);
         }

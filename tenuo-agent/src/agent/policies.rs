@@ -1,7 +1,6 @@
 //! Follows each sandbox's OpenShell policy, and audits it against the trust policy.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::{Arc, Weak, mpsc};
@@ -16,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::config::{Config, OpenShell};
 use super::keeper::{Message, Serial};
 use super::sandbox::Sandbox;
-use crate::authority::policy::{self as trust, LivePolicy, signature_path};
+use crate::authority::policy::{self as trust, LivePolicy};
 use crate::fence::Origin;
 use crate::openshell::policy::{self, Policy, PolicyError};
 use crate::proof::policy::Protected;
@@ -54,22 +53,13 @@ impl Trust {
     }
 
     async fn follow(self, current: watch::Sender<Option<Arc<trust::Policy>>>) {
-        let paths = [self.0.source().path.clone(), signature_path(&self.0.source().path)];
-        let stamp =
-            |path: &PathBuf| std::fs::metadata(path).map(|it| (it.ino(), it.ctime(), it.ctime_nsec())).ok();
-        let mut seen = None;
-        loop {
-            let stamps = Some(paths.each_ref().map(stamp));
-            if seen != stamps {
-                let policy = self.0.clone();
-                // A failure is logged there, and the last good policy stays.
-                let is_loaded =
-                    spawn_blocking(move || policy.reload()).await.is_ok_and(|result| result.is_ok());
-                current.send_replace(Some(self.0.current()));
-                if is_loaded { seen = stamps } else { sleep(Duration::from_secs(1)).await }
-            }
-            sleep(Duration::from_millis(100)).await;
-        }
+        let publish = || {
+            let now = self.0.current();
+            current.send_if_modified(|known| {
+                known.replace(now.clone()).is_none_or(|old| !Arc::ptr_eq(&old, &now))
+            });
+        };
+        match self.0.follow(publish).await {}
     }
 }
 

@@ -20,6 +20,7 @@ mod warrant;
 
 use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -111,7 +112,7 @@ pub enum OpenError {
 }
 
 pub struct Authority {
-    policy: LivePolicy,
+    policy: Arc<LivePolicy>,
     gating: Gating,
     rate: Rate,
     verifier: Verifier,
@@ -146,7 +147,7 @@ impl Authority {
             .opened_receipt_key
             .map_or_else(|| keys::read_or_create_secret(&settings.receipt_key), Ok)?;
         Ok(Self {
-            policy,
+            policy: Arc::new(policy),
             gating: settings.gating,
             rate: Rate::new(settings.calls_per_sec),
             verifier: Verifier::new(ChainCache::new()),

@@ -11,7 +11,7 @@ use tenuo::PublicKey;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::keys;
-use crate::text::Trouble;
+use crate::trouble::Trouble;
 
 const REREAD: Duration = Duration::from_secs(1);
 
@@ -53,7 +53,7 @@ impl Nodes {
         let (mut tasks, mut trouble) = (HashMap::new(), Trouble::new("reading the node keys"));
         loop {
             let (listed, result) = tokio::task::block_in_place(|| self.read());
-            trouble.report(result.as_ref().copied().map_err(|error| &**error as _));
+            trouble.report_any(result.as_ref().copied().map_err(|error| &**error as _));
             let mut earlier = std::mem::take(&mut tasks);
             for key in listed {
                 tasks.entry(key.to_bytes()).or_insert_with_key(|bytes| {

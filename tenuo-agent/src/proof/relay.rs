@@ -17,7 +17,7 @@ use tokio::sync::watch;
 
 use super::signed::is_signed;
 use super::{ClaimsHash, Intake, NodeKey, Proof};
-use crate::text::Trouble;
+use crate::trouble::Trouble;
 use crate::valkey::{Connection, ValkeySettings};
 
 const FORMAT: &str = "tenuo-agent.lease.v1";
@@ -65,7 +65,7 @@ pub async fn publish(settings: ValkeySettings, node: Arc<NodeKey>, mut proofs: w
             }
             Err(error) => error.into(),
         };
-        trouble.report(Err(&*error));
+        trouble.report_any(Err(&*error));
         tokio::time::sleep(POLL).await;
     }
 }
@@ -109,7 +109,7 @@ async fn publish_to(
         })?;
         writes.pset_ex(at("lease"), lease, LEASE_TTL_MS).exec_async(&mut store).await?;
         (written, last_list) = (hashes.into_iter().collect(), digest);
-        trouble.report(Ok(()));
+        trouble.report_any(Ok(()));
     }
     Ok(())
 }
@@ -119,7 +119,7 @@ pub async fn follow(store: Connection, prefix: String, node: PublicKey, intake: 
     let mut trouble = Trouble::new(format!("reading the proofs of node {}", crate::keys::to_hex(&node)));
     let mut follower = Follower { store, prefix, node, intake, list: String::new(), issued_ms: 0 };
     loop {
-        trouble.report(follower.poll().await.as_ref().map(drop).map_err(|error| &**error as _));
+        trouble.report_any(follower.poll().await.as_ref().map(drop).map_err(|error| &**error as _));
         tokio::time::sleep(POLL).await;
     }
 }

@@ -24,7 +24,8 @@ use crate::proof::relay::InForce;
 use crate::proof::{Host, NodeKey, Strictness, Verdict};
 use crate::sandbox_id::SandboxId;
 use crate::sys::netns::NetNs;
-use crate::text::{Printable, Trouble};
+use crate::text::Printable;
+use crate::trouble::Trouble;
 
 /// How often each fence is read back. The gate's lease lasts three of these.
 const GLANCE: Duration = Duration::from_millis(300);
@@ -225,8 +226,7 @@ impl Keeper {
             sandboxes: self.sandboxes.values().map(row).collect(),
         };
         if **self.services.status.borrow() != status || self.troubles[1].is_failing() {
-            self.troubles[1]
-                .report(status.store(&self.services.state_dir).as_ref().copied().map_err(|it| it as _));
+            self.troubles[1].report(&status.store(&self.services.state_dir));
             self.services.status.send_replace(Arc::new(status));
         }
         // Without systemd these do nothing.

@@ -4,6 +4,7 @@ mod document;
 pub mod edit;
 mod file;
 mod floors;
+mod follow;
 mod live;
 mod revocation;
 #[cfg(test)]

@@ -19,7 +19,8 @@ use crate::middleware::TokenIssuer;
 use crate::sandbox::error::{Result, SandboxError, Step};
 use crate::sandbox::link::{Link, Question};
 use crate::sandbox::{Spec, proxy};
-use crate::text::{Printable, Trouble};
+use crate::text::Printable;
+use crate::trouble::Trouble;
 use crate::userfile;
 
 /// How often the kernel's counts of bypass attempts are moved to the log.
@@ -65,8 +66,7 @@ fn watch(lifeline: &Link, reloader: &mut Reloader, fence: &Fenced) -> Result<()>
     loop {
         // By the clock, since a workload that saves files beside the policy never lets the wait run out.
         if collected.elapsed() >= COLLECT_EVERY {
-            trouble
-                .report(audit::collect(&fence.fences, &fence.log).as_ref().map(drop).map_err(|it| it as _));
+            trouble.report(&audit::collect(&fence.fences, &fence.log));
             collected = Instant::now();
         }
         let sources = [caller.as_fd(), hangups.as_fd()].into_iter().chain(saves.iter().map(AsFd::as_fd));
