@@ -4,7 +4,7 @@
 
 use std::borrow::Cow;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read, Write};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -64,10 +64,7 @@ pub fn read_secret(path: &Path) -> Result<SigningKey, KeyError> {
 
 /// Reads a secret key from a file or pipe that was opened earlier, as `path`.
 pub fn read_opened_secret(file: &File, path: &Path) -> Result<SigningKey, KeyError> {
-    let mut bytes = Vec::new();
-    let read = file.take(MAX_FILE_BYTES).read_to_end(&mut bytes);
-    read.map_err(|source| FileError::Read { path: path.into(), source })?;
-    secret_in(path, &bytes)
+    secret_in(path, &userfile::read_opened(file, path, MAX_FILE_BYTES)?)
 }
 
 /// In hex the two halves of a key look alike, and a public key used as a secret is a secret that everyone has.
@@ -211,17 +208,11 @@ fn looks_secret(path: &Path) -> bool {
 
 /// Makes a file that appears whole or not at all, and replaces none.
 fn create(path: &Path, bytes: &[u8], mode: u32) -> Result<(), KeyError> {
-    let write = || {
-        let dir = userfile::folder_of(path);
-        DirBuilder::new().recursive(true).mode(if mode == 0o600 { 0o700 } else { 0o755 }).create(dir)?;
-        let mut file = tempfile::NamedTempFile::new_in(dir)?;
-        file.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
-        file.write_all(bytes)?;
-        file.as_file().sync_all()?;
-        file.persist_noclobber(path)?;
-        File::open(dir)?.sync_all()
-    };
-    write().map_err(|source| match source.kind() {
+    let mut folders = DirBuilder::new();
+    folders.recursive(true).mode(if mode == 0o600 { 0o700 } else { 0o755 });
+    let written =
+        folders.create(userfile::folder_of(path)).and_then(|()| userfile::create(path, bytes, mode));
+    written.map_err(|source| match source.kind() {
         io::ErrorKind::AlreadyExists if path.symlink_metadata().is_ok() => KeyError::Exists(path.into()),
         _ => FileError::Write { path: path.into(), source }.into(),
     })

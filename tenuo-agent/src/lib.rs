@@ -2,17 +2,17 @@
 //!
 //! It is public for the end-to-end tests and benchmarks, and is not a stable interface.
 
-pub mod account;
+mod account;
 pub mod agent;
 pub mod audit;
 pub mod authority;
-pub mod bootstrap;
+mod bootstrap;
 pub mod cli;
 pub mod clock;
 pub mod confine;
-pub mod demo;
-pub mod discovery;
-pub mod enrol;
+mod demo;
+mod discovery;
+mod enrol;
 pub mod fence;
 pub mod holder;
 pub mod hop_by_hop;
@@ -21,7 +21,7 @@ pub mod mcp;
 pub mod middleware;
 pub mod openshell;
 pub mod operator;
-pub mod paths;
+mod paths;
 pub mod preflight;
 pub mod proof;
 pub mod receipts;

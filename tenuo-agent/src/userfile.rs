@@ -6,6 +6,8 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use tempfile::{NamedTempFile, PersistError};
+
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
     #[error("cannot read {path}")]
@@ -71,15 +73,26 @@ pub fn folder_of(path: &Path) -> &Path {
 
 /// Replaces a file so that a reader, also after a crash, sees all of the old or all of the new.
 pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<(), FileError> {
-    let write = || {
-        let dir = folder_of(path);
-        fs::create_dir_all(dir)?;
-        let mut file = tempfile::NamedTempFile::new_in(dir)?;
-        file.as_file().set_permissions(Permissions::from_mode(mode))?;
-        file.write_all(bytes)?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        File::open(dir)?.sync_all()
-    };
-    write().map_err(|source| FileError::Write { path: path.into(), source })
+    fs::create_dir_all(folder_of(path))
+        .and_then(|()| write(path, bytes, mode, NamedTempFile::persist))
+        .map_err(|source| FileError::Write { path: path.into(), source })
+}
+
+/// Makes a file, whole or not at all, in a folder that exists. It fails if the name is taken.
+pub fn create(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    write(path, bytes, mode, NamedTempFile::persist_noclobber)
+}
+
+fn write<'a>(
+    path: &'a Path,
+    bytes: &[u8],
+    mode: u32,
+    name: fn(NamedTempFile, &'a Path) -> Result<File, PersistError>,
+) -> io::Result<()> {
+    let mut file = NamedTempFile::new_in(folder_of(path))?;
+    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    name(file, path)?;
+    File::open(folder_of(path))?.sync_all()
 }

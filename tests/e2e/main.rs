@@ -15,6 +15,7 @@ mod holder;
 mod hostile;
 mod kernel;
 mod kubernetes;
+mod layers;
 mod manual;
 mod middleware;
 mod operations;

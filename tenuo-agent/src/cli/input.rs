@@ -1,6 +1,6 @@
 //! Values that several commands take on their command line.
 
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
@@ -37,12 +37,7 @@ pub fn bytes(argument: &str, inline: bool, limit: u64) -> Result<Vec<u8>, FileEr
     if argument != "-" {
         return userfile::read(Path::new(argument.strip_prefix('@').unwrap_or(argument)), limit);
     }
-    let mut bytes = Vec::new();
-    match io::stdin().take(limit + 1).read_to_end(&mut bytes) {
-        Ok(length) if length as u64 > limit => Err(FileError::TooLarge { path: "stdin".into(), limit }),
-        Ok(_) => Ok(bytes),
-        Err(source) => Err(FileError::Read { path: "stdin".into(), source }),
-    }
+    userfile::read_opened(io::stdin(), "stdin".as_ref(), limit)
 }
 
 /// An encoded warrant or approval, or where to read it. No token is as short as a usual file name.

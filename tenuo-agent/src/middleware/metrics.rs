@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, text};
 use prometheus_client::metrics::MetricType;
@@ -19,8 +18,7 @@ use crate::receipts::Delivery;
 type Labelled = Family<[(&'static str, &'static str); 1], Counter>;
 
 pub struct Metrics {
-    /// Open to other parts of the agent that have something to count.
-    pub registry: Mutex<Registry>,
+    registry: Registry,
     allowed: Counter,
     denied: Counter,
     reasons: HashMap<Reason, Counter>,
@@ -67,7 +65,7 @@ impl Metrics {
         let by_reason =
             |reason: &Reason| (*reason, denials.get_or_create_owned(&[("reason", reason.as_str())]));
         Self {
-            registry: Mutex::new(registry),
+            registry,
             allowed: decisions.get_or_create_owned(&[("outcome", "allow")]),
             denied: decisions.get_or_create_owned(&[("outcome", "deny")]),
             reasons: Reason::ALL.iter().map(by_reason).collect(),
@@ -110,7 +108,7 @@ impl Metrics {
     pub fn text(&self) -> String {
         let mut page = String::new();
         // Writing to a string cannot fail.
-        let _ = text::encode(&mut page, &self.registry.lock());
+        let _ = text::encode(&mut page, &self.registry);
         page
     }
 }

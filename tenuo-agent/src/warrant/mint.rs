@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use tenuo::{ApprovalGateMap, ConstraintSet, PublicKey, SigningKey, ToolApprovalGate, Warrant};
 
+use super::ANY;
 use super::capabilities::{constraints_on, describe};
 use super::{Capabilities, Chain, ChainError};
 use super::{TooCostly, check_chain};
-use crate::authority::policy::ANY;
 use crate::keys;
 
 /// What a root warrant allows.

@@ -23,3 +23,6 @@ pub use decode::decode_links;
 pub use footprint::footprint;
 pub use mint::{Gate, Grant, MintError, Narrowing};
 pub use summary::Summary;
+
+/// In the place of a tool's name, every tool.
+pub const ANY: &str = "*";

@@ -14,7 +14,7 @@ use crate::sandbox_id::SandboxId;
 use crate::{keys, mcp};
 
 /// As a path or a tool: every one.
-pub const ANY: &str = "*";
+pub const ANY: &str = crate::warrant::ANY;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a trust policy")]
