@@ -2,9 +2,11 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
 use procfs::process::Process;
@@ -18,7 +20,7 @@ pub fn by_cookie(cookie: u64, inode: u64, near: u32) -> Option<NetNs> {
 }
 
 /// Whether a process is in the namespace with this cookie. Where a search would miss it, this fails.
-pub fn is_inhabited(cookie: u64, inode: u64) -> std::io::Result<bool> {
+pub fn is_inhabited(cookie: u64, inode: u64) -> io::Result<bool> {
     for entry in fs::read_dir("/proc")? {
         let path = entry?.path().join("ns/net");
         if fs::metadata(&path).is_ok_and(|file| file.ino() == inode) && NetNs::open(path)?.cookie()? == cookie
@@ -62,7 +64,7 @@ pub fn namespaces(near: u32) -> impl Iterator<Item = NetNs> {
 /// The process may be hostile, so no link leads out of its root, and nothing but a namespace is opened.
 pub fn named_by(pid: u32) -> Vec<NetNs> {
     let Ok(root) = fs::File::open(format!("/proc/{pid}/root")) else { return Vec::new() };
-    let pin = |path: &str| pin_in(&root, Path::new(path));
+    let pin = |path: &str| pin_in(&root, Path::new(path)).ok()?;
     let dirs = ["run/netns", "var/run/netns"].into_iter().filter_map(|dir| Some((dir, pin(dir)?)));
     let files = dirs.flat_map(|(dir, fd)| {
         names_in(&fd_path(&fd))
@@ -74,9 +76,13 @@ pub fn named_by(pid: u32) -> Vec<NetNs> {
 }
 
 /// Holds what is at `path` without opening it. No link on the way leads out of `root`.
-pub fn pin_in(root: &fs::File, path: &Path) -> Option<std::os::fd::OwnedFd> {
+/// It fails only if this process is short of something.
+pub fn pin_in(root: &fs::File, path: &Path) -> io::Result<Option<std::os::fd::OwnedFd>> {
     let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
-    openat2(root, path, how).ok()
+    match openat2(root, path, how) {
+        Err(errno @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM)) => Err(errno.into()),
+        result => Ok(result.ok()),
+    }
 }
 
 /// Opens what `path` leads to only if it is a namespace: opening a FIFO or a device could block or act.
@@ -89,22 +95,36 @@ pub fn fd_path(fd: &impl std::os::fd::AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }
 
+/// As [`try_pids`], for callers to whom a failure means the same as no process.
 pub fn pids() -> Vec<u32> {
-    names_in(Path::new("/proc")).filter_map(|name| name.parse().ok()).collect()
+    try_pids().unwrap_or_default()
+}
+
+pub fn try_pids() -> io::Result<Vec<u32>> {
+    ids_in("/proc")
+}
+
+/// The numbers in a folder of `/proc`; none if its process has ended.
+pub fn ids_in(dir: &str) -> io::Result<Vec<u32>> {
+    let id = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok();
+    match fs::read_dir(dir).and_then(|all| all.filter_map(|entry| entry.map(id).transpose()).collect()) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => Ok(Vec::new()),
+        ids => ids,
+    }
 }
 
 pub fn is_in(pid: u32, netns: &NetNs) -> bool {
     fs::metadata(format!("/proc/{pid}/ns/net")).is_ok_and(|file| file.ino() == netns.inode())
 }
 
-pub fn threads(pid: u32) -> impl Iterator<Item = u32> {
-    names_in(Path::new(&format!("/proc/{pid}/task"))).filter_map(|name| name.parse().ok())
+pub fn threads(pid: u32) -> io::Result<Vec<u32>> {
+    ids_in(&format!("/proc/{pid}/task"))
 }
 
 /// A live thread of a process. `/proc` shows little of one whose main thread has exited, but it runs on.
-pub fn live(pid: u32) -> Option<u32> {
+pub fn live(pid: u32) -> io::Result<Option<u32>> {
     let is_live = |id: &u32| Path::new(&format!("/proc/{id}/ns/net")).exists();
-    Some(pid).filter(is_live).or_else(|| threads(pid).find(is_live))
+    Ok(if is_live(&pid) { Some(pid) } else { threads(pid)?.into_iter().find(is_live) })
 }
 
 /// As [`try_in_cgroup`], for callers to whom a failure means the same as no process.
@@ -113,10 +133,11 @@ pub fn in_cgroup(dir: &Path) -> Vec<u32> {
 }
 
 /// A live thread of each process in a cgroup and in those below it. A removed cgroup has none.
-pub fn try_in_cgroup(dir: &Path) -> std::io::Result<Vec<u32>> {
+pub fn try_in_cgroup(dir: &Path) -> io::Result<Vec<u32>> {
     let read = || {
         let procs = fs::read_to_string(dir.join("cgroup.procs"))?;
-        let mut all: Vec<_> = procs.lines().filter_map(|pid| live(pid.parse().ok()?)).collect();
+        let threads = procs.lines().filter_map(|pid| live(pid.parse().ok()?).transpose());
+        let mut all = threads.collect::<io::Result<Vec<_>>>()?;
         // Folders count their subfolders among their links, which spares listing a cgroup's many files.
         if fs::metadata(dir)?.nlink() > 2 {
             for below in
@@ -127,7 +148,7 @@ pub fn try_in_cgroup(dir: &Path) -> std::io::Result<Vec<u32>> {
         }
         Ok(all)
     };
-    read().or_else(|error: std::io::Error| match error.raw_os_error() {
+    read().or_else(|error: io::Error| match error.raw_os_error() {
         Some(libc::ENOENT | libc::ENODEV) => Ok(Vec::new()),
         _ => Err(error),
     })

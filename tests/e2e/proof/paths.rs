@@ -163,6 +163,28 @@ paths! {
     };
 }
 
+#[test]
+fn no_shortage_of_descriptors_hides_a_path() {
+    let lab = Lab::new();
+    let sandbox = Workload::with_veth().confined();
+    sandbox.fence(&lab, "box", "");
+    let mut command = Command::new(tools::probe());
+    command.stderr(OwnedFd::from(UdpSocket::bind("127.0.0.1:0").unwrap()));
+    let mut probe = sandbox.netns.visit(|| Probe::start(&mut command)).unwrap();
+    sandbox.cgroup.add(probe.pid()).unwrap();
+    probe.does("confine");
+    for limit in 12.. {
+        let mut prove = lab.command("sh");
+        prove.args(["-c", &format!(r#"ulimit -n {limit}; exec "$0" prove box --format json"#)]);
+        let stdout = prove.arg(tools::agent()).run().stdout;
+        let proof = serde_json::from_str::<serde_json::Value>(&stdout).unwrap_or_default();
+        assert!(proof["kernel"]["verdict"] != "closed" && limit < 100, "{limit}: {proof}");
+        if stdout.contains("a socket of another network namespace") {
+            break;
+        }
+    }
+}
+
 /// It is only made. Whatever it could connect to lies outside the lab.
 #[test]
 fn vsock() {

@@ -24,7 +24,8 @@ impl HostSockets {
         // In a container, the host's paths are those of process 1, which not every root may look into.
         let first = view("/proc/1").ok();
         for (mounts, root) in [view("/proc/thread-self")?].into_iter().chain(first) {
-            for path in paths.iter().filter_map(|path| socket_at(&root, path)) {
+            for path in paths.iter().filter_map(|path| socket_at(&root, path).transpose()) {
+                let path = path?;
                 let holders = mounts.iter().filter_map(|it| Some((it, path.strip_prefix(&it.point).ok()?)));
                 if let Some((mount, below)) = holders.max_by_key(|(it, _)| it.point.as_os_str().len()) {
                     sockets.0.entry(mount.device.clone()).or_default().insert(mount.root.join(below));
@@ -48,7 +49,9 @@ pub fn row(inside: &[u32], host: &HostSockets) -> io::Result<Row> {
             let below =
                 below.filter_map(|socket| Some(mount.point.join(socket.strip_prefix(&mount.root).ok()?)));
             let paths = below.chain([mount.point.clone()]).filter(|path| !path.starts_with(CHANNEL));
-            found.extend(paths.filter(|path| is_socket(&root, path).is_some()));
+            for path in paths {
+                found.extend(is_socket(&root, &path)?.map(|_| path));
+            }
         }
     }
     let found: Vec<_> =
@@ -71,11 +74,11 @@ fn can_hold_sockets(fs_type: &str) -> bool {
 }
 
 /// The path without links, if it is a socket's.
-fn socket_at(root: &File, path: &FsPath) -> Option<PathBuf> {
-    fs::read_link(locate::fd_path(&is_socket(root, path)?)).ok()
+fn socket_at(root: &File, path: &FsPath) -> io::Result<Option<PathBuf>> {
+    Ok(is_socket(root, path)?.and_then(|file| fs::read_link(locate::fd_path(&file)).ok()))
 }
 
-fn is_socket(root: &File, path: &FsPath) -> Option<File> {
-    let file = File::from(locate::pin_in(root, path)?);
-    file.metadata().is_ok_and(|it| it.file_type().is_socket() && it.nlink() > 0).then_some(file)
+fn is_socket(root: &File, path: &FsPath) -> io::Result<Option<File>> {
+    let file = locate::pin_in(root, path)?.map(File::from);
+    Ok(file.filter(|file| file.metadata().is_ok_and(|it| it.file_type().is_socket() && it.nlink() > 0)))
 }

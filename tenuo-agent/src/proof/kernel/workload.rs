@@ -5,7 +5,7 @@ use std::fmt;
 use std::io;
 use std::time::{Duration, Instant};
 
-use procfs::process::{FDTarget, Status};
+use procfs::process::Status;
 use serde::{Deserialize, Serialize};
 
 use super::processes::{self, MAX_DESCRIPTORS, name, namespace, process};
@@ -65,8 +65,12 @@ impl HostView {
         }
         let mut processes = HashMap::<_, Vec<_>>::new();
         let placed = |pid| Some((namespace(pid, "net")?, pid));
-        for pid in locate::pids().into_iter().filter(|&pid| pid != std::process::id()) {
-            if let Some((netns, thread)) = placed(pid).or_else(|| locate::threads(pid).find_map(placed)) {
+        for pid in locate::try_pids()?.into_iter().filter(|&pid| pid != std::process::id()) {
+            let found = match placed(pid) {
+                None => locate::live(pid)?.and_then(placed),
+                found => found,
+            };
+            if let Some((netns, thread)) = found {
                 processes.entry(netns).or_default().push(thread);
             }
         }
@@ -108,7 +112,7 @@ fn read(fence: &Fence, host: &HostView) -> io::Result<(Vec<Row>, Option<Confinem
             "all six hooks run for every process in the namespace",
         ),
         foreign_sockets(fence, &inside),
-        capabilities(fence, &statuses),
+        capabilities(fence, fence.netns.owner()?, &statuses),
         mounts::row(&inside, &host.sockets).unwrap_or_else(|error| Row::unread(Path::HostSockets, &error)),
         outside_processes(fence, &inside, &outside),
     ];
@@ -137,24 +141,23 @@ fn foreign_sockets(fence: &Fence, inside: &[u32]) -> Row {
     let mut left = MAX_DESCRIPTORS;
     for &pid in inside {
         let mut look = || -> io::Result<()> {
-            let Some(process) = process(pid) else { return Ok(()) };
-            let fds = match process.fd() {
-                Err(procfs::ProcError::NotFound(_)) => return Ok(()),
-                fds => fds.map_err(io::Error::other)?,
-            };
-            for fd in fds.flatten() {
+            for fd in locate::ids_in(&format!("/proc/{pid}/fd"))? {
                 left =
                     left.checked_sub(1).ok_or_else(|| processes::too_many("descriptors", MAX_DESCRIPTORS))?;
-                if !matches!(fd.target, FDTarget::Socket(inode) if seen.insert(inode)) {
+                let target = match std::fs::read_link(format!("/proc/{pid}/fd/{fd}")) {
+                    Err(error) if processes::is_gone(&error) => continue,
+                    target => target?.into_os_string().into_encoded_bytes(),
+                };
+                if !target.starts_with(b"socket:[") || !seen.insert(target) {
                     continue;
                 }
-                let kind = match socket::of_process(pid, fd.fd)? {
+                let kind = match socket::of_process(pid, fd.cast_signed())? {
                     Some((libc::AF_VSOCK, _)) => "a vsock",
                     Some((libc::AF_UNIX | libc::AF_NETLINK | libc::AF_ALG, _)) | None => continue,
                     Some((_, netns)) if netns == fence.record.netns => continue,
                     Some(_) => "a socket of another network namespace",
                 };
-                found.push(format!("{} holds {kind} (descriptor {})", name(pid), fd.fd));
+                found.push(format!("{} holds {kind} (descriptor {fd})", name(pid)));
             }
             Ok(())
         };
@@ -171,7 +174,7 @@ fn foreign_sockets(fence: &Fence, inside: &[u32]) -> Row {
     )
 }
 
-fn capabilities(fence: &Fence, statuses: &[(u32, Status)]) -> Row {
+fn capabilities(fence: &Fence, owner: u64, statuses: &[(u32, Status)]) -> Row {
     let is_pod = matches!(fence.record.topology, Topology::Pod { .. });
     let names = |set: u64| {
         let held =
@@ -179,7 +182,7 @@ fn capabilities(fence: &Fence, statuses: &[(u32, Status)]) -> Row {
         Some(held.map(|(_, name)| name).collect::<Vec<_>>().join(", ")).filter(|names| !names.is_empty())
     };
     // In a user namespace that the workload made for itself, capabilities reach nothing outside.
-    let outer = [namespace(std::process::id(), "user"), fence.netns.owner().ok()];
+    let outer = [namespace(std::process::id(), "user"), Some(owner)];
     let counted = || {
         statuses.iter().filter(|(pid, _)| namespace(*pid, "user").is_some_and(|it| outer.contains(&Some(it))))
     };
