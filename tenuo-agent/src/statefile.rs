@@ -26,7 +26,7 @@ pub enum StateError {
     Content { path: PathBuf, format: &'static str, source: Option<serde_json::Error> },
     #[error("{path} has the format {format:?}, from a newer tenuo-agent; upgrade this one")]
     Newer { path: PathBuf, format: String },
-    #[error("{0} is held by another running agent; give each its own TENUO_STATE_DIR and receipt log")]
+    #[error("{0} is held by another running agent; give each its own TENUO_STATE_DIR and folder of receipts")]
     Locked(PathBuf),
 }
 

@@ -58,7 +58,7 @@ pub fn run(config: Config, state_dir: &Path) -> Result<(), Failure> {
     confine(&mut settings.authority, config.middleware_user()?)?;
 
     let gate = Gate::new();
-    let intake = Intake::new(&gate, Arc::new(Store::beside(&settings.authority.receipt_log)), config.gate);
+    let intake = Intake::new(&gate, Arc::new(Store::claim(&settings.authority.receipt_log)?), config.gate);
     settings.authority.gating = if config.mode == Mode::Audit { Gating::Audit } else { Gating::On(gate) };
     let stop = CancellationToken::new();
     let stopper = stop.clone().drop_guard();

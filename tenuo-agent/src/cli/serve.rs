@@ -46,7 +46,6 @@ pub fn run(args: Args) -> Outcome {
     let nodes = Nodes { keys: keys::public_arguments(&args.node_key).or_usage()?, dir: args.node_key_dir };
     nodes.read().1.or_usage()?;
     let gate = Gate::new();
-    let proofs = Arc::new(Store::beside(&config.authority.receipt_log));
     let relay = config.authority.valkey.clone().filter(|_| !nodes.is_empty());
     if !nodes.is_empty() {
         relay
@@ -60,6 +59,8 @@ pub fn run(args: Args) -> Outcome {
             "OTEL_EXPORTER_OTLP_ENDPOINT is ignored: decisions go to receipts and /metrics, not to traces"
         );
     }
+    let claim = |settings| Store::claim(&config.authority.receipt_log).map(|it| (settings, Arc::new(it)));
+    let relay = relay.map(claim).transpose().or_usage()?;
     super::block_on(async {
         let mut interrupt = signal(SignalKind::interrupt()).or_unknown()?;
         let mut terminate = signal(SignalKind::terminate()).or_unknown()?;
@@ -73,7 +74,7 @@ pub fn run(args: Args) -> Outcome {
         let events = Writer::start(Log::open(&paths::state_dir())).or_unknown()?;
         let decisions = audit::Decisions::start(move |event| events.send(event)).or_unknown()?;
         server.observe(move |decision| decisions.note(decision));
-        if let Some(settings) = relay {
+        if let Some((settings, proofs)) = relay {
             let store = Connection::open(&settings).await.or_unknown()?;
             tokio::spawn(nodes.keep(move |node| {
                 let intake = Intake::new(&gate, proofs.clone(), args.gate);

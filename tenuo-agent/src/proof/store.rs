@@ -17,11 +17,18 @@ pub const TOUCH: Duration = Duration::from_secs(3600);
 
 pub struct Store {
     dir: PathBuf,
+    _lock: Option<File>,
 }
 
 impl Store {
     pub fn beside(receipt_log: &Path) -> Self {
-        Self { dir: folder_of(receipt_log).join("proofs") }
+        Self { dir: folder_of(receipt_log).join("proofs"), _lock: None }
+    }
+
+    /// For the one middleware that writes it. Another would discard the proofs that this one's receipts name.
+    pub fn claim(receipt_log: &Path) -> Result<Self, StateError> {
+        let dir = Self::beside(receipt_log).dir;
+        Ok(Self { _lock: Some(crate::statefile::lock(&dir.join("lock"))?), dir })
     }
 
     /// Keeps the first proof of these claims, durably, and says whether this is the first.
