@@ -10,7 +10,7 @@ use tenuo::approval_gate::ArgApprovalGate;
 use tenuo::constraints::ConstraintSet;
 use tenuo::{ApprovalGateMap, Constraint, ConstraintValue, Warrant};
 
-use super::regexes;
+use super::{ANY, regexes};
 use crate::mcp::Arguments;
 
 const MAX_STEPS: u64 = 32 << 20;
@@ -120,8 +120,6 @@ impl Add for Cost {
     }
 }
 
-const ANY: &str = "*";
-
 struct Budget(u64, TooCostly);
 
 impl Budget {
@@ -152,6 +150,9 @@ struct Slot {
     /// How many parts are exact values, for each of which a pattern is compiled anew.
     values: u64,
     bytes: u64,
+    /// Lists of domains parse a value once for each domain, and are only compared with other such lists.
+    domain_cost: Cost,
+    domain_bytes: u64,
 }
 
 impl Slot {
@@ -180,14 +181,21 @@ impl Slot {
             }
             let bytes = tenuo::wire::to_vec(part).map_or(0, |encoded| encoded.len() as u64);
             // Each part meets each part of the other link, and so does each value of a list.
-            self.cost = self.cost + Cost::of(part) + Cost { fixed: 0, per_byte: 1 + bytes / 64 };
+            self.cost = self.cost + Cost { fixed: 0, per_byte: 1 + bytes / 64 };
+            if matches!(part, Constraint::UrlSafe(_)) {
+                self.domain_cost = self.domain_cost + Cost::of(part);
+                self.domain_bytes += bytes;
+            } else {
+                self.cost = self.cost + Cost::of(part);
+            }
             self.bytes += bytes;
             Ok(())
         })
     }
 
     fn against(&self, other: &Self) -> u64 {
-        self.cost.on(other.values, other.bytes)
+        let parsing = self.domain_cost.on(other.values, other.bytes - other.domain_bytes);
+        self.cost.on(other.values, other.bytes).saturating_add(parsing)
     }
 }
 

@@ -69,6 +69,9 @@ fn ordinary_patterns_pass_with_the_longest_argument_and_down_a_chain() {
     }
     let hosts = OneOf::new((0..1000).map(|number| format!("host-{number}.example")));
     assert_eq!(check_chain(&vec![warrant(hosts); 2]), Ok(()));
+    let domains = (0..500).map(|number| format!("host-{number}.example")).collect();
+    let urls = tenuo::constraints::UrlSafe { allow_domains: Some(domains), ..Default::default() };
+    assert_eq!(check_chain(&vec![warrant(urls); 4]), Ok(()));
 }
 
 #[test]
