@@ -82,9 +82,9 @@ pub async fn supervise(config: Config, state_dir: PathBuf, mut link: Link) {
             let _ = link.inbox.send(Message::End(Err(Error::Middleware)));
             return;
         }
+        let how = ending.map_or_else(|error| error.to_string(), |status| status.to_string());
+        tracing::error!("the middleware ended ({how}), and is started again");
         if was_running {
-            let how = ending.map_or_else(|error| error.to_string(), |status| status.to_string());
-            tracing::error!("the middleware ended ({how}), and is started again");
             link.events.send(Event::finding(None, findings::middleware_ended(&how)));
         }
         pause = if was_running { RESTART } else { MAX_RESTART.min(2 * pause) };
@@ -100,7 +100,8 @@ pub fn exit_status(error: &(dyn std::error::Error + 'static)) -> u8 {
         matches!(code, Some(libc::EMFILE | libc::ENFILE))
             || matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
     };
-    let is_store = matches!(error.downcast_ref(), Some(ServeError::Open(OpenError::Replay(_))));
+    let is_store =
+        matches!(error.downcast_ref(), Some(ServeError::Open(OpenError::Replay(it))) if it.may_pass());
     let mut causes = std::iter::successors(Some(error), |&error| error.source());
     if is_store || causes.any(is_shortage) { TRY_AGAIN } else { 2 }
 }

@@ -111,6 +111,16 @@ pub enum ReplayError {
 }
 
 impl ReplayError {
+    /// Whether the shared store is away or busy, as opposed to refusing us.
+    pub fn may_pass(&self) -> bool {
+        use redis::ErrorKind::{AuthenticationFailed, InvalidClientConfig};
+        match self {
+            Self::Valkey(error) => !matches!(error.kind(), AuthenticationFailed | InvalidClientConfig),
+            Self::Timeout => true,
+            Self::State(_) | Self::Task(_) => false,
+        }
+    }
+
     fn is_timeout(&self) -> bool {
         matches!(self, Self::Timeout) || matches!(self, Self::Valkey(error) if error.is_timeout())
     }
