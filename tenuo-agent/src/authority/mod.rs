@@ -161,8 +161,12 @@ impl Authority {
     }
 
     pub async fn decide(&self, request: &Request<'_>) -> Verdict {
+        // Requests wait for a proof side by side. One that then waits for its turn needs a fresh answer.
+        let mut passage = self.passage(request).await;
         let turn = self.turn(request).await;
-        let passage = self.passage(request).await;
+        if turn.is_some() && matches!(passage, Passage::Proven(_)) {
+            passage = self.passage(request).await;
+        }
         self.decide_at(request, turn, passage, unix_now()).await
     }
 
