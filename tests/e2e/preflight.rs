@@ -1,5 +1,4 @@
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -41,8 +40,7 @@ fn seccomp_flag(flag: u64) -> Rules {
 
 fn install_engine(lab: &Lab, program: &str, answer: &str) {
     let script = format!("#!/bin/sh\n[ \"$*\" = --version ] && echo '{answer}'\n");
-    fs::set_permissions(lab.write(&format!("bin/{program}"), script), fs::Permissions::from_mode(0o755))
-        .unwrap();
+    lab.write_program(&format!("bin/{program}"), &script);
 }
 
 #[test]

@@ -71,6 +71,14 @@ impl Lab {
         path
     }
 
+    /// Writes an executable file. Another process does, since a child that we fork meanwhile would keep it busy.
+    pub fn write_program(&self, name: &str, contents: &str) -> PathBuf {
+        let (draft, path) = (self.write(&format!("{name}.draft"), contents), self.path(name));
+        assert!(Command::new("install").arg(&draft).arg(&path).status().unwrap().success());
+        fs::remove_file(draft).unwrap();
+        path
+    }
+
     /// `tenuo-agent` with arguments that are split at white space.
     pub fn agent(&self, arguments: &str) -> Command {
         let mut command = self.command(tools::agent());

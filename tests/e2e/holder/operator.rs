@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
 use tenuo_tests::{Lab, Run, tools};
@@ -23,7 +22,7 @@ tee -a crossed | "$@" | {filter} | tee -a crossed
 "#,
         tools::agent().parent().unwrap().display()
     );
-    fs::set_permissions(lab.write("openshell", script), fs::Permissions::from_mode(0o755)).unwrap();
+    lab.write_program("openshell", &script);
 }
 
 fn operate(lab: &Lab, arguments: &str) -> Ran {

@@ -1,7 +1,5 @@
 //! `approve`, which reads on the operator's machine whatever a sandbox chooses to print.
 
-use std::os::unix::fs::PermissionsExt;
-
 use serde_json::{Value, json};
 use tenuo::constraints::ConstraintSet;
 use tenuo_agent::keys;
@@ -29,8 +27,7 @@ fn held(lab: &Lab, holder: &Holder, pattern: &str, argument: &str) -> Value {
 
 /// Approves in a sandbox where each command is this script, with 256 MiB for its data.
 fn approve(lab: &Lab, script: &str) -> Ran {
-    let program = lab.write("openshell", format!("#!/bin/sh\n{script}"));
-    std::fs::set_permissions(program, PermissionsExt::from_mode(0o755)).unwrap();
+    lab.write_program("openshell", &format!("#!/bin/sh\n{script}"));
     let flags =
         "--sandbox box --openshell ./openshell --approver-key issuer.key --trusted-root issuer.pub --yes";
     let mut command = lab.command("prlimit");

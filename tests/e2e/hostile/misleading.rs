@@ -1,7 +1,5 @@
 //! Links, pids and names that stand for something else than root takes them for.
 
-use std::os::unix::fs::PermissionsExt;
-
 use serde_json::{Value, json};
 use tenuo_agent::fence::locate;
 use tenuo_agent::sys::cgroup::OwnedCgroup;
@@ -62,7 +60,7 @@ fn a_namesake_on_another_gateway_makes_the_policy_unknown() {
     let sandbox = Workload::with_veth().confined();
     sandbox.fence(&lab, ID, "");
     let script = "#!/bin/sh\n[ \"$*\" = 'sandbox get --output json -- triage' ] && cat answer.json";
-    std::fs::set_permissions(lab.write("openshell", script), PermissionsExt::from_mode(0o755)).unwrap();
+    lab.write_program("openshell", script);
     lab.write("agent.toml", "openshell.command = './openshell'");
     let policy: Value = serde_saphyr::from_str(CLOSED_POLICY).unwrap();
     for (id, policy, status, text) in [

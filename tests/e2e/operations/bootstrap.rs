@@ -1,7 +1,7 @@
 //! The files that `bootstrap` makes. `cargo xtask test --systemd` tests the service, with real systemd.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -34,7 +34,7 @@ fn bare_host() -> Lab {
     let accounts =
         format!("root:x:0:0::/run/root:/bin/sh\nann:x:1000:1000::{}:/bin/sh\n", lab.dir().display());
     fs::write("/etc/passwd", accounts).unwrap();
-    fs::set_permissions(lab.write("bin/systemctl", SYSTEMCTL), fs::Permissions::from_mode(0o755)).unwrap();
+    lab.write_program("bin/systemctl", SYSTEMCTL);
     lab
 }
 
@@ -117,7 +117,6 @@ fn nothing_changes_on_a_host_that_is_not_ready() {
     refused("", 1, "--listen");
     fs::remove_dir("/run/systemd/system").unwrap();
     refused("", 1, "systemd is not running");
-    let old_engine = lab.write("bin/dockerd", "#!/bin/sh\necho Docker version 20.10.24\n");
-    fs::set_permissions(old_engine, fs::Permissions::from_mode(0o755)).unwrap();
+    lab.write_program("bin/dockerd", "#!/bin/sh\necho Docker version 20.10.24\n");
     refused("", 1, "upgrade docker");
 }
