@@ -76,9 +76,17 @@ pub fn write<T: Stored>(path: &Path, content: &T) -> Result<(), StateError> {
 
 /// Takes a lock file, in a folder that is made if need be. The lock lasts as long as the result.
 pub fn lock(path: &Path) -> Result<File, StateError> {
-    let dir = folder_of(path);
+    hold(folder_of(path), path, open_to_append)
+}
+
+/// The same, with a folder in the place of the lock file.
+pub fn lock_folder(dir: &Path) -> Result<File, StateError> {
+    hold(dir, dir, |dir| File::open(dir))
+}
+
+fn hold(dir: &Path, path: &Path, open: fn(&Path) -> io::Result<File>) -> Result<File, StateError> {
     DirBuilder::new().recursive(true).mode(0o750).create(dir).map_err(write_error(dir))?;
-    let file = open_to_append(path).map_err(write_error(path))?;
+    let file = open(path).map_err(write_error(path))?;
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => Err(StateError::Locked(path.into())),

@@ -28,7 +28,7 @@ impl Store {
     /// For the one middleware that writes it. Another would discard the proofs that this one's receipts name.
     pub fn claim(receipt_log: &Path) -> Result<Self, StateError> {
         let dir = Self::beside(receipt_log).dir;
-        Ok(Self { _lock: Some(crate::statefile::lock(&dir.join("lock"))?), dir })
+        Ok(Self { _lock: Some(crate::statefile::lock_folder(&dir)?), dir })
     }
 
     /// Keeps the first proof of these claims, durably, and says whether this is the first.
