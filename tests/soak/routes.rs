@@ -4,10 +4,12 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddrV4, TcpStream};
 use std::time::Duration;
 
+use tenuo_agent::clock::unix_now;
 use tenuo_agent::middleware::proto::supervisor_middleware_client::SupervisorMiddlewareClient;
 use tenuo_agent::middleware::{self, Gateway, TokenIssuer, proto};
 use tenuo_tests::{Lab, Probe, tools};
 use tokio::runtime::Runtime;
+use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::trust::Trust;
@@ -29,6 +31,8 @@ pub struct Supervisor {
     sandbox: String,
     client: SupervisorMiddlewareClient<Channel>,
     tokens: TokenIssuer,
+    /// As a real one does, it uses a token for minutes. This is the token, and its time.
+    bearer: Option<(AsciiMetadataValue, i64)>,
     runtime: Runtime,
 }
 
@@ -39,7 +43,13 @@ impl Route {
         let endpoint = endpoint.tls_config(trust.tls.client_tls()).unwrap();
         let client = SupervisorMiddlewareClient::new(runtime.block_on(async { endpoint.connect_lazy() }));
         let tokens = TokenIssuer::new(Gateway::ID, &trust.gateway).unwrap();
-        Self::Supervised(Box::new(Supervisor { sandbox: sandbox.into(), client, tokens, runtime }))
+        Self::Supervised(Box::new(Supervisor {
+            sandbox: sandbox.into(),
+            client,
+            tokens,
+            bearer: None,
+            runtime,
+        }))
     }
 
     /// Writes the OpenShell policy, which lets `probe` reach the server.
@@ -98,8 +108,13 @@ impl Supervisor {
             body: body.to_owned().into(),
             ..Default::default()
         });
-        let bearer = self.tokens.bearer(middleware::DEFAULT_AUDIENCE, Some(&self.sandbox.parse().unwrap()));
-        request.metadata_mut().insert("authorization", bearer.unwrap());
+        let now = unix_now();
+        self.bearer.take_if(|(_, at)| !(0..300).contains(&(now - *at)));
+        let (bearer, _) = self.bearer.get_or_insert_with(|| {
+            let sandbox = self.sandbox.parse().unwrap();
+            (self.tokens.bearer(middleware::DEFAULT_AUDIENCE, Some(&sandbox)).unwrap(), now)
+        });
+        request.metadata_mut().insert("authorization", bearer.clone());
         let ask = async { tokio::time::timeout(PATIENCE, self.client.evaluate_http_request(request)).await };
         let Ok(Ok(answer)) = self.runtime.block_on(ask) else { return Err("no answer".into()) };
         let result = answer.into_inner();

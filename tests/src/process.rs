@@ -1,5 +1,6 @@
 use std::fmt;
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use nix::sys::resource::{Resource, getrlimit};
@@ -146,6 +147,15 @@ pub fn spare_descriptors(pid: u32, spare: Option<usize>) {
     let is_free = |number: &u64| fs::symlink_metadata(format!("/proc/{pid}/fd/{number}")).is_err();
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     let limit = spare.and_then(|spare| (0..).filter(is_free).nth(spare)).unwrap_or(most);
-    let ran = Command::new("prlimit").args([format!("--pid={pid}"), format!("--nofile={limit}:")]).run();
-    assert!(ran.status == Some(0) || ran.stderr.contains("No such process"), "{ran}");
+    // Root may lack `CAP_SYS_RESOURCE`, but a process's own user needs none. That user may be changing.
+    eventually("the limit to be set", || {
+        let status = procfs::process::Process::new(pid.cast_signed()).and_then(|it| it.status());
+        let Ok(status) = status else { return Some(()) };
+        let mut prlimit = Command::new("prlimit");
+        prlimit
+            .args([format!("--pid={pid}"), format!("--nofile={limit}:")])
+            .uid(status.ruid)
+            .gid(status.rgid);
+        (prlimit.run().status == Some(0)).then_some(())
+    });
 }
