@@ -176,7 +176,10 @@ impl Follower {
         // The file is there only for an open policy, so one that cannot be read still says that much.
         let unread =
             |error| PolicyPart { verdict: Verdict::Open, source: error_chain(&error).0, audit: None };
-        let last = last.or_else(|| statefile::read(&open_file).unwrap_or_else(|error| Some(unread(error))));
+        // With no descriptor left, a file that is not there cannot be read either.
+        let stored =
+            || statefile::read(&open_file).unwrap_or_else(|error| open_file.exists().then(|| unread(error)));
+        let last = last.or_else(stored);
         let was = last.clone();
         let fetch = async {
             if self.last.is_none() && name.is_none() {
@@ -197,10 +200,6 @@ impl Follower {
             }
             // Losing sight of an open policy must not open the gate.
             (Err(_), Some(last)) if last.verdict == Verdict::Open => last,
-            // Nor must a record of one that cannot be read.
-            (Err(why), None) if open_file.exists() => {
-                return Audited { part: PolicyPart::unknown(why), is_trusted: false };
-            }
             (Err(why), _) => {
                 self.audited = None;
                 PolicyPart::unknown(why)

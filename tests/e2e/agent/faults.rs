@@ -3,7 +3,6 @@
 use nix::sys::signal::Signal;
 use tenuo_tests::{Agent, Caller, Disk, Lab, Run, Valkey, Workload, eventually, spare_descriptors, tools};
 
-use super::open_policy;
 use crate::fence::{listed, map_entries, pins};
 
 const MIDDLEWARE: &str = "[middleware]\ninsecure_dev = true\npolicy = 'trust.json'";
@@ -108,17 +107,19 @@ fn an_agent_that_is_short_of_descriptors_keeps_its_pins_and_catches_up() {
 }
 
 #[test]
-fn a_record_of_an_open_policy_that_cannot_be_read_keeps_the_gate_shut() {
+fn a_failure_to_read_the_records_of_open_policies_shuts_the_gate_only_if_there_is_one() {
     let lab = Lab::new();
-    let ((_sandbox, caller), record) = (fenced(&lab), "state/agent/open-policies/box.json");
-    let config = format!("[openshell]\npolicy_file = 'openshell.yaml'\n{MIDDLEWARE}");
-    lab.write(record, "{");
-    let agent = Agent::start(&lab, &config);
-    agent.await_row("box", "policy", "unknown");
-    assert_eq!(caller.call("box"), "tenuo_path_unproven");
-    lab.write("openshell.yaml", open_policy());
-    caller.trust("other", "");
+    let (_sandbox, caller) = fenced(&lab);
+    let obstacle = lab.write("state/agent/open-policies", "");
+    let agent = Agent::start(&lab, MIDDLEWARE);
+    caller.await_answer("box", "allow");
+    stop(agent);
+
+    std::fs::remove_file(obstacle).unwrap();
+    lab.write("state/agent/open-policies/box.json", "{");
+    let agent = Agent::start(&lab, MIDDLEWARE);
     agent.await_row("box", "policy", "open");
+    assert_eq!(caller.call("box"), "tenuo_path_unproven");
 }
 
 #[test]
