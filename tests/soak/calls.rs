@@ -77,7 +77,8 @@ impl Ledger {
                 nonce: (number as u128).to_be_bytes(),
                 external_id: "operator".into(),
                 approved_at,
-                expires_at: approved_at + rng.random_range(300..3000),
+                // Valkey refuses what expires together with keys that a clock step took, so each lasts longer.
+                expires_at: approved_at + 300 + 2 * number as u64,
                 extensions: None,
             };
             call.approval = Some(SignedApproval::create(payload, &trust.approver));
