@@ -156,7 +156,8 @@ fn boot(sh: &Shell, work: &Path, image: &Path, initramfs: &Path) -> Result<Strin
         .args(["--library-path", &libraries, &under("usr/bin/qemu-system-x86_64")])
         .env("QEMU_MODULE_DIR", under("usr/lib/x86_64-linux-gnu/qemu"))
         .args(["-L", &under("usr/share/qemu"), "-L", &under("usr/share/seabios")])
-        .args("-accel tcg -smp 2 -m 2G -nodefaults -nic none -display none -no-reboot".split(' '))
+        // Attaching programs makes the kernel patch its own code, which a second emulated processor can race with.
+        .args("-accel tcg -smp 1 -m 2G -nodefaults -nic none -display none -no-reboot".split(' '))
         .args(["-serial", "stdio", "-serial", &format!("file:{}", status.display())])
         .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off tenuo.guest"])
         .args([Path::new("-kernel"), image, Path::new("-initrd"), initramfs])
