@@ -38,6 +38,8 @@ pub struct Sandbox {
     pub policy: Option<Audited>,
     pub policy_task: Option<AbortOnDropHandle<()>>,
     proof: Option<Arc<Proof>>,
+    /// The latest claims, where an earlier proof of the same trouble stands in for them.
+    newer: Option<Box<Claims>>,
     /// Recent proofs whose kernel part was not closed, and when each was made.
     troubles: Vec<(Arc<Proof>, Instant)>,
 }
@@ -78,6 +80,7 @@ impl Sandbox {
             policy: None,
             policy_task: None,
             proof: None,
+            newer: None,
             troubles: Vec::new(),
         }
     }
@@ -110,8 +113,8 @@ impl Sandbox {
         self.guarded().is_some() && !self.is_proving && self.kernel.as_ref().is_none_or(is_due)
     }
 
-    /// Signs the claims if they have changed, and then gives the proof that the new one replaces.
-    pub fn restate(&mut self, host: &Host, node: &NodeKey) -> Option<Option<Arc<Proof>>> {
+    /// Brings the proof up to date. If the claims have changed, it gives those that they replace.
+    pub fn restate(&mut self, host: &Host, node: &NodeKey) -> Option<Option<Claims>> {
         let ((kernel, _), policy) = self.kernel.as_ref().zip(self.policy.as_ref())?;
         let claims = Claims::new(self.id.clone(), kernel.clone(), policy.part.clone(), host.clone());
         let causes = |claims: &Claims| {
@@ -126,15 +129,26 @@ impl Sandbox {
         let proof = match current.or(self.troubles.iter().find(is_same_trouble).map(|(proof, _)| proof)) {
             Some(proof) => proof.clone(),
             None => {
-                let proof = Arc::new(node.prove(claims));
+                let proof = Arc::new(node.prove(claims.clone()));
                 if proof.claims.kernel.verdict != Verdict::Closed {
                     self.troubles.push((proof.clone(), Instant::now()));
                 }
                 proof
             }
         };
-        let old = self.proof.replace(proof.clone());
-        old.as_ref().is_none_or(|old| !Arc::ptr_eq(old, &proof)).then_some(old)
+        let old = (self.claims() != Some(&claims)).then(|| self.claims().cloned());
+        self.newer = (proof.claims != claims).then(|| claims.into());
+        self.proof = Some(proof);
+        old
+    }
+
+    fn claims(&self) -> Option<&Claims> {
+        self.newer.as_deref().or(self.proof.as_ref().map(|proof| &proof.claims))
+    }
+
+    /// What was last read, if that was lately.
+    pub fn fresh_claims(&self) -> Option<&Claims> {
+        self.fresh_proof().and(self.claims())
     }
 
     /// The proof, if what it rests on was confirmed lately.
@@ -151,7 +165,7 @@ impl Sandbox {
             State::Unfenced(..) | State::Removed(_) => (status::State::Unfenced, None),
         };
         let record = self.guarded().map(|guarded| &guarded.fence.record);
-        let claims = self.fresh_proof().map(|proof| &proof.claims);
+        let claims = self.fresh_claims();
         let mut row = status::Row::new(self.id.clone(), self.origin, state, record, claims, counters);
         row.name = self.name.clone();
         row.fenced_in_us =

@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tenuo_tests::{Agent, Caller, Lab, Run, Workload, eventually, intruder};
+use tenuo_tests::{Agent, Caller, Lab, Probe, Run, Workload, eventually, intruder, tools};
 
 use super::{CLOSED_POLICY, open_policy};
 
@@ -55,6 +55,25 @@ fn calls_follow_the_fence_and_receipts_name_the_proof() {
         events.contains("ALLOWED POST") && events.contains(&format!("[reason:{UNPROVEN}] [tool:read_logs]")),
         "{events}"
     );
+}
+
+#[test]
+fn each_opening_of_a_path_names_its_own_process() {
+    let lab = Lab::new();
+    let (sandbox, _caller) = fenced(&lab);
+    let outside = || {
+        let probe = Probe::start(&mut std::process::Command::new(tools::probe()));
+        sandbox.cgroup.add(probe.pid()).unwrap();
+        (format!("process {} (probe) runs outside", probe.pid()), probe)
+    };
+    let (first, probe) = outside();
+    let agent = Agent::start(&lab, FROM_FILE);
+    agent.await_finding("path_open", &first);
+    drop(probe);
+    agent.await_row("box", "kernel", "closed");
+    let (second, _probe) = outside();
+    agent.await_finding("path_open", &second);
+    assert!(agent.await_row("box", "kernel", "open")["problems"].to_string().contains(&second));
 }
 
 #[test]

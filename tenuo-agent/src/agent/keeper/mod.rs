@@ -154,9 +154,8 @@ impl Keeper {
         self.is_news = true;
         let sandbox = &self.sandboxes[&serial];
         let is_gated = self.gate.is_some() && sandbox.policy.as_ref().is_some_and(|policy| policy.is_trusted);
-        if let Some(proof) = sandbox.fresh_proof().filter(|_| self.mode == Mode::Enforce) {
-            let old = old.as_ref().map(|old| &old.claims);
-            findings::of_claims(old, &proof.claims, is_gated)
+        if let Some(claims) = sandbox.fresh_claims().filter(|_| self.mode == Mode::Enforce) {
+            findings::of_claims(old.as_ref(), claims, is_gated)
                 .for_each(|it| self.raise(Some(&sandbox.id), it));
         }
     }
