@@ -128,6 +128,15 @@ impl Status {
         )
     }
 
+    /// The id of the one sandbox that has this name, unless another has it as its id.
+    pub fn id_named(&self, name: &SandboxId) -> Option<&SandboxId> {
+        let is_it =
+            |row: &&Row| row.name.as_ref().is_some_and(|it| it.rsplit('/').next() == Some(name.as_str()));
+        let mut named = self.sandboxes.iter().filter(is_it);
+        let only = named.next().filter(|_| named.next().is_none())?;
+        self.sandboxes.iter().all(|row| row.id != *name).then_some(&only.id)
+    }
+
     /// It is worth nothing after a crash, so it is not synced.
     pub(super) fn store(&self, state_dir: &Path) -> io::Result<()> {
         let new = state_dir.join(FILE).with_extension("new");

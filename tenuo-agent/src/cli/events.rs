@@ -26,7 +26,7 @@ pub struct Args {
 /// Which events a command is about.
 #[derive(clap::Args)]
 pub struct Selection {
-    /// Only this sandbox's events
+    /// Only this sandbox's events. While it runs under the agent, its name will do
     #[arg(long, value_name = "ID")]
     sandbox: Option<SandboxId>,
     /// Only events of the last DURATION, such as `5m` or `2d`
@@ -78,8 +78,10 @@ impl Source {
     pub fn open(selection: Selection, follow: bool) -> Result<Self, Failure> {
         let now = chrono::Utc::now().timestamp_millis();
         let start = |ago: Duration| now.saturating_sub(ago.as_millis().try_into().unwrap_or(i64::MAX)).max(0);
-        let filter = Filter { sandbox: selection.sandbox, since: selection.since.map(start) };
         let log = Log::open(&paths::state_dir());
+        // A running sandbox must not hide an ended one's events by taking its id for a name.
+        let find = |id| if log.sandboxes().contains(&id) { id } else { super::input::sandbox(id) };
+        let filter = Filter { sandbox: selection.sandbox.map(find), since: selection.since.map(start) };
         let import = Import::open(selection.openshell_log, follow).or_usage()?;
         let reader = Reader::new(log.clone(), filter.clone()).with_import(import);
         Ok(Self { filter, reader, log, kernel: Kernel::default(), is_explained: follow })

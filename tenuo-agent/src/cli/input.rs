@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use tenuo::PublicKey;
 
-use crate::keys;
+use crate::agent::status::Status;
+use crate::sandbox_id::SandboxId;
 use crate::text::error_chain;
 use crate::userfile::{self, FileError};
+use crate::{keys, paths};
 
 /// A public key, or the name of its file.
 pub fn public_key(argument: &str) -> Result<PublicKey, String> {
@@ -44,4 +46,11 @@ pub fn bytes(argument: &str, inline: bool, limit: u64) -> Result<Vec<u8>, FileEr
 pub fn token(argument: &str) -> Result<Vec<u8>, FileError> {
     let inline = argument.len() > 128 && !argument.starts_with(['@', '/']) && !Path::new(argument).exists();
     bytes(argument, inline, crate::warrant::Chain::MAX_INPUT_BYTES)
+}
+
+/// A sandbox's id, given that or the name that the running agent knows it by.
+pub fn sandbox(given: SandboxId) -> SandboxId {
+    let status = Status::of_running_agent(&paths::state_dir()).ok().flatten().unwrap_or_default();
+    let id = status.id_named(&given).inspect(|id| tracing::info!("{given} is the name of sandbox {id}"));
+    id.cloned().unwrap_or(given)
 }

@@ -25,6 +25,7 @@ const CLOCK_TOLERANCE: chrono::TimeDelta = chrono::TimeDelta::seconds(60);
 
 #[derive(clap::Args)]
 pub struct ProveArgs {
+    /// The sandbox's id, or its name while the agent runs
     id: SandboxId,
     /// The sandbox's effective OpenShell policy [default: ask the `openshell` CLI]
     #[arg(long, value_name = "FILE")]
@@ -47,7 +48,8 @@ pub struct ProveArgs {
     output: Output,
 }
 
-pub fn prove(args: ProveArgs) -> Outcome {
+pub fn prove(mut args: ProveArgs) -> Outcome {
+    args.id = super::input::sandbox(args.id);
     let (state_dir, host) = (paths::state_dir(), Host::probe());
     let reported = status::Status::of_running_agent(&state_dir).ok().flatten().unwrap_or_default();
     let row = reported.sandboxes.iter().find(|row| row.id == args.id);

@@ -61,6 +61,9 @@ fn fences_workloads_and_nothing_else(brand: Brand) {
         assert_eq!(fence["topology"], "loopback");
         assert_eq!(fence["origin"], format!("{brand:?}").to_lowercase());
     }
+    await_status(&lab, "name-of-late");
+    assert_eq!(lab.agent("prove name-of-late --format json").run().json()["sandbox"], "late");
+    assert!(lab.agent("events --sandbox name-of-late").run().ok().stderr.contains("name of sandbox late"));
 
     let wire = Wire::listen();
     for free in ["supervisor", "staging", "stranger"] {
