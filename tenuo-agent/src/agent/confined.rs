@@ -117,7 +117,7 @@ fn confine(settings: &mut crate::authority::Settings, user: User) -> Result<(), 
     let reachable = [(&settings.policy.path, &policy), (&owned[0], &owned[0]), (&owned[1], &owned[1])];
     match reachable.into_iter().find(|(path, _)| access(*path, AccessFlags::R_OK).is_err()) {
         Some((_, shown)) => Err(format!(
-            "the middleware runs as uid {}, which cannot reach {}; let others read it and enter its folders, or move it",
+            "the middleware runs as uid {}, which cannot reach {}; move it to a folder of its own, and let others read both",
             user.uid,
             shown.display()
         )

@@ -17,7 +17,8 @@ use crate::text::Printable;
 
 /// How the supervisor's files start: `.DATE.log` or `.DATE.jsonl` follows.
 const FILE_PREFIX: &str = "openshell-ocsf";
-const HINT: &str = "OpenShell writes JSON once its setting `ocsf_json_enabled` is true";
+const HINT: &str =
+    "OpenShell writes JSON once its setting `ocsf_json_enabled` is true, and on 0.0.x only to /var/log";
 
 /// Some of OpenShell's logs.
 #[derive(Default)]

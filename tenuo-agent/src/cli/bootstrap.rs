@@ -68,7 +68,7 @@ pub fn run(args: Args) -> Outcome {
             eprintln!("{report}\n");
         }
         if !report.ready {
-            return Err("nothing was changed; bootstrap needs root, and a host that passes preflight")
+            return Err("nothing was changed; mend the checks above that did not pass")
                 .or_exit(super::preflight::status(&report));
         }
         let Install { host, listen, gateway_user, gateway_key, gateway_id, mcp_host } = args.install;

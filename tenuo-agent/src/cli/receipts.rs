@@ -138,7 +138,7 @@ impl fmt::Display for Archived {
         if *segments == 0 {
             return write!(f, "The log has no full segment to move.");
         }
-        writeln!(f, "Moved {segments} segments ({} MiB) and {proofs} proofs.", bytes >> 20)?;
+        writeln!(f, "Segments moved: {segments} ({} MiB). Proofs moved: {proofs}.", bytes >> 20)?;
         write!(f, "Verify them with --log {}, and what is left with --partial.", Printable(log.display()))
     }
 }

@@ -133,7 +133,7 @@ impl LivePolicy {
             state.floors_saved = false;
             let (version, sandboxes) = (policy.version, policy.sandboxes().len());
             state.retired = Some(self.current.swap(Arc::new(policy)));
-            tracing::info!("policy version {version} is in force, with {sandboxes} sandboxes");
+            tracing::info!("policy version {version} is in force; sandboxes: {sandboxes}");
         }
         // Saved afterwards, so that a slow or full disk cannot hold up a revocation.
         if !state.floors_saved {
