@@ -43,7 +43,7 @@ impl<'a> Stack<'a> {
         for name in ["issuer", "ann", "policy"] {
             lab.agent(&format!("keygen --out {name}.key --public-out {name}.pub")).run().ok();
         }
-        lab.agent("policy init --policy trust.json --sign-with policy.key").run().ok();
+        lab.agent("policy init --policy trust/policy.json --sign-with policy.key").run().ok();
         let agent = start_agent(lab, &engine);
 
         let ca = lab.path("middleware-tls/ca.crt").display().to_string();
@@ -108,7 +108,7 @@ impl<'a> Stack<'a> {
     /// Lists a sandbox in the trust policy.
     pub fn trust(&self, id: &str) {
         self.tenuo(&format!(
-            "policy add --policy trust.json --sign-with policy.key --sandbox-id {id} --trusted-root issuer.pub \
+            "policy add --policy trust/policy.json --sign-with policy.key --sandbox-id {id} --trusted-root issuer.pub \
              --mcp {MCP} --tools read_logs,restart_service --idempotent read_logs"
         ))
         .ok();
