@@ -87,8 +87,15 @@ step "a container of an engine that starts later is fenced, and its policy is re
 cat >/usr/local/bin/openshell <<'CLI'
 #!/bin/sh
 read -r uid </home/ann/.config/openshell && [ "$HOME" = /home/ann ] && [ "$(/busybox/id -u)" = "$uid" ] &&
-    exec /busybox/cat /tests/sandbox.yaml
+    exec /busybox/cat /tests/answer.json
 CLI
+cat >/tests/answer.json <<'JSON'
+{"id": "box", "policy_source": "sandbox", "policy": {"version": 1,
+  "network_middlewares": {"warrants": {"middleware": "tenuo/authorization", "endpoints": {"include": ["10.77.0.10"]}}},
+  "network_policies": {"operations": {"binaries": [{"path": "/usr/local/bin/tenuo-agent"}], "endpoints": [
+    {"host": "10.77.0.10", "port": 8931, "path": "/mcp", "protocol": "mcp", "enforcement": "enforce",
+     "mcp": {"allow_all_known_mcp_methods": true}}]}}}}
+JSON
 chmod 755 /usr/local/bin/openshell
 mkdir /home/ann/.config
 echo 1000 >/home/ann/.config/openshell
