@@ -93,7 +93,7 @@ impl Fault {
                 meanwhile(soak);
             }
             Self::PolicyForged => {
-                shared.trust.forge(turn % 2 == 0);
+                shared.trust.forge(turn.is_multiple_of(2));
                 meanwhile(soak);
                 shared.trust.restore();
             }

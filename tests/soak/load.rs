@@ -48,6 +48,9 @@ pub struct Shared {
     is_over: AtomicBool,
 }
 
+/// Whether a call ran, or why not.
+type Answer = Result<(), String>;
+
 /// One sandbox's calls to one middleware.
 pub struct Lane {
     pub name: String,
@@ -55,7 +58,7 @@ pub struct Lane {
     pub store: Option<Store>,
     route: Mutex<Route>,
     /// For each kind, the number of the newest call that ran, and the last answer.
-    latest: Mutex<BTreeMap<Kind, (usize, Result<(), String>)>>,
+    latest: Mutex<BTreeMap<Kind, (usize, Answer)>>,
 }
 
 impl Lane {
