@@ -22,7 +22,7 @@ pub struct Target {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadTarget {
-    #[error("the path must start with `/` and have at most {MAX_PATH_BYTES} bytes")]
+    #[error("the path must start with `/` and have at most {MAX_PATH_BYTES} bytes, escapes included")]
     Shape,
     #[error("the path has a control character, an unescaped byte outside ASCII or a broken `%` escape")]
     Character,
@@ -60,6 +60,9 @@ impl Target {
         segments.extend(ends_in_slash.then(Default::default));
         let (path, spelled): (Vec<String>, Vec<String>) = segments.into_iter().unzip();
         let [path, spelled] = [path, spelled].map(|segments| format!("/{}", segments.join("/")));
+        if spelled.len() > MAX_PATH_BYTES {
+            return Err(BadTarget::Shape);
+        }
         Ok(Self { path, spelled, query: query.map(String::from) })
     }
 

@@ -98,3 +98,10 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_path_that_escaping_takes_past_the_limit_is_refused() {
+    let parse = |count| Target::parse(&format!("/{}", "\\".repeat(count)), None);
+    assert_eq!(parse(1365).unwrap().for_upstream().len(), 4096);
+    assert_eq!(parse(1366), Err(BadTarget::Shape));
+}
