@@ -8,6 +8,8 @@ use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{Client, Cmd, IntoConnectionInfo, Pipeline, RedisFuture, RedisResult, TlsCertificates, Value};
+use tokio::runtime::Handle;
+use tokio_util::context::TokioContext;
 use url::Url;
 
 use crate::userfile::{self, FileError};
@@ -71,13 +73,26 @@ impl ValkeySettings {
 
 /// It connects again by itself after a failure.
 #[derive(Clone)]
-pub enum Connection {
+pub struct Connection {
+    client: Store,
+    /// Where it was opened. Its tasks must not land on a sandbox's thread, which may be busy or end.
+    home: Handle,
+}
+
+#[derive(Clone)]
+enum Store {
     Single(ConnectionManager),
     Cluster(ClusterConnection),
 }
 
 impl Connection {
     pub async fn open(settings: &ValkeySettings) -> RedisResult<Self> {
+        Ok(Self { client: Store::open(settings).await?, home: Handle::current() })
+    }
+}
+
+impl Store {
+    async fn open(settings: &ValkeySettings) -> RedisResult<Self> {
         let certificates =
             settings.ca_pem.clone().map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) });
         let mut urls = settings.urls.iter().map(Url::as_str);
@@ -108,10 +123,11 @@ impl Connection {
 
 impl ConnectionLike for Connection {
     fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
-        match self {
-            Self::Single(server) => server.req_packed_command(command),
-            Self::Cluster(cluster) => cluster.req_packed_command(command),
-        }
+        let answer = match &mut self.client {
+            Store::Single(server) => server.req_packed_command(command),
+            Store::Cluster(cluster) => cluster.req_packed_command(command),
+        };
+        Box::pin(TokioContext::new(answer, self.home.clone()))
     }
 
     fn req_packed_commands<'a>(
@@ -120,16 +136,17 @@ impl ConnectionLike for Connection {
         skip: usize,
         count: usize,
     ) -> RedisFuture<'a, Vec<Value>> {
-        match self {
-            Self::Single(server) => server.req_packed_commands(commands, skip, count),
-            Self::Cluster(cluster) => cluster.req_packed_commands(commands, skip, count),
-        }
+        let answers = match &mut self.client {
+            Store::Single(server) => server.req_packed_commands(commands, skip, count),
+            Store::Cluster(cluster) => cluster.req_packed_commands(commands, skip, count),
+        };
+        Box::pin(TokioContext::new(answers, self.home.clone()))
     }
 
     fn get_db(&self) -> i64 {
-        match self {
-            Self::Single(server) => server.get_db(),
-            Self::Cluster(cluster) => cluster.get_db(),
+        match &self.client {
+            Store::Single(server) => server.get_db(),
+            Store::Cluster(cluster) => cluster.get_db(),
         }
     }
 }

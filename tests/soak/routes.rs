@@ -112,7 +112,7 @@ impl Supervisor {
         self.bearer.take_if(|(_, at)| !(0..300).contains(&(now - *at)));
         let (bearer, _) = self.bearer.get_or_insert_with(|| {
             let sandbox = self.sandbox.parse().unwrap();
-            (self.tokens.bearer(middleware::DEFAULT_AUDIENCE, Some(&sandbox)).unwrap(), now)
+            (self.tokens.bearer(&middleware::default_audience(), Some(&sandbox)).unwrap(), now)
         });
         request.metadata_mut().insert("authorization", bearer.clone());
         let ask = async { tokio::time::timeout(PATIENCE, self.client.evaluate_http_request(request)).await };

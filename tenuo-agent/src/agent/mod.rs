@@ -80,10 +80,7 @@ pub fn run(config: Config, places: &Places) -> Result<Ending, Error> {
     let publishing = config.publish.as_ref().map(config::Publish::settings).transpose()?;
     fences.prepare()?;
     // Each sandbox takes a few descriptors, and there may be thousands.
-    let (_, most) = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE)
-        .map_err(io::Error::from)?;
-    nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, most, most)
-        .map_err(io::Error::from)?;
+    crate::sys::process::raise_descriptor_limit()?;
 
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let entered = runtime.enter();

@@ -61,6 +61,7 @@ pub fn run(args: Args) -> Outcome {
     }
     let claim = |settings| Store::claim(&config.authority.receipt_log).map(|it| (settings, Arc::new(it)));
     let relay = relay.map(claim).transpose().or_usage()?;
+    crate::sys::process::raise_descriptor_limit().or_unknown()?;
     super::block_on(async {
         let mut interrupt = signal(SignalKind::interrupt()).or_unknown()?;
         let mut terminate = signal(SignalKind::terminate()).or_unknown()?;

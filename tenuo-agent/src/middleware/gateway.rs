@@ -5,7 +5,7 @@ use tenuo::SigningKey;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Certificate, ClientTlsConfig};
 
-use super::{Credentials, DEFAULT_AUDIENCE, TokenIssuer};
+use super::{Credentials, TokenIssuer, default_audience};
 use crate::sandbox_id::SandboxId;
 
 pub(super) type Error = Box<dyn std::error::Error + Send + Sync>;
@@ -56,6 +56,6 @@ impl Gateway {
 
     /// The `authorization` value for a sandbox's supervisor, or with `None` for the gateway itself.
     pub fn bearer(&self, sandbox: Option<&SandboxId>) -> Result<AsciiMetadataValue, Error> {
-        self.tokens.bearer(DEFAULT_AUDIENCE, sandbox)
+        self.tokens.bearer(&default_audience(), sandbox)
     }
 }

@@ -11,7 +11,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
-use super::{Config, Credentials, DEFAULT_AUDIENCE, Security, ServeError};
+use super::{Config, Credentials, Security, ServeError, default_audience};
 use crate::authority::{self, Settings};
 use crate::keys::{self, KeyError};
 use crate::userfile::{self, FileError};
@@ -54,7 +54,7 @@ pub struct Options {
     #[arg(long, value_name = "KID", help_heading = "Callers")]
     pub openshell_jwt_key_id: Option<String>,
     /// The audience in the middleware's registration
-    #[arg(long, default_value = DEFAULT_AUDIENCE, help_heading = "Callers")]
+    #[arg(long, default_value_t = default_audience(), help_heading = "Callers")]
     pub audience: String,
     /// The public key, or its file, that must have signed the policy
     #[arg(

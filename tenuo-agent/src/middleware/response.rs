@@ -14,7 +14,7 @@ use super::proto::http_response_pre_return_server::HttpResponsePreReturn;
 use super::proto::{
     self, HttpResponseBodyMode as Mode, Nothing, http_response_body_result, http_response_preflight_result,
 };
-use super::service::{Service, speaks_for};
+use super::service::Service;
 use crate::authority::{Authority, Reason, ResponseHead, ResultWatch, Watching};
 use crate::receipts::BodyMode;
 
@@ -24,9 +24,9 @@ impl HttpResponsePreReturn for Service {
 
     async fn evaluate(
         &self,
-        request: Request<Streaming<proto::HttpResponseEvent>>,
+        mut request: Request<Streaming<proto::HttpResponseEvent>>,
     ) -> Result<Response<Self::EvaluateStream>, Status> {
-        let caller = self.caller(request.metadata())?;
+        let caller = Caller::of(&mut request)?;
         let (authority, metrics) = (self.authority.clone(), self.metrics.clone());
         let mut session = Session { authority, metrics, caller, stage: Stage::Head };
         let answers = request.into_inner().filter_map(move |message| {
@@ -42,7 +42,7 @@ impl HttpResponsePreReturn for Service {
 struct Session {
     authority: Arc<Authority>,
     metrics: Arc<Metrics>,
-    caller: Option<Caller>,
+    caller: Caller,
     stage: Stage,
 }
 
@@ -77,7 +77,7 @@ impl Session {
     ) -> Result<proto::HttpResponsePreflightResult, Status> {
         use http_response_preflight_result::Action;
         let context = head.context.clone().unwrap_or_default();
-        speaks_for(self.caller.as_ref(), &context)?;
+        self.caller.speaks_for(&context)?;
         let values = |name| {
             head.headers.iter().filter(move |it| it.name.eq_ignore_ascii_case(name)).map(|it| it.value.trim())
         };

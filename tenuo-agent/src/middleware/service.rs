@@ -5,16 +5,15 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
-use tonic::metadata::MetadataMap;
+use http::HeaderMap;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::caller::{Caller, Callers};
+use super::caller::{Caller, Callers, LastToken};
 use super::proto::supervisor_middleware_server::SupervisorMiddleware;
 use super::proto::{self, RequestContext, SupervisorMiddlewarePhase};
 use super::{Metrics, manifest};
 use crate::authority::{self, Authority, Decision, Verdict};
 use crate::clock::unix_now;
-use crate::sandbox_id::SandboxId;
 
 pub struct Service {
     pub authority: Arc<Authority>,
@@ -41,12 +40,11 @@ impl Service {
         }
     }
 
-    /// The authenticated caller, or `None` if callers are not checked.
-    pub fn caller(&self, metadata: &MetadataMap) -> Result<Option<Caller>, Status> {
-        let Some(callers) = &self.callers else { return Ok(None) };
+    pub fn identify(&self, headers: &HeaderMap, last: &LastToken) -> Result<Caller, Status> {
+        let Some(callers) = &self.callers else { return Ok(Caller::Unchecked) };
         let now = unix_now();
-        let header = metadata.get("authorization").and_then(|value| value.to_str().ok());
-        callers.identify(header, now).map(Some).map_err(|problem| {
+        let header = headers.get("authorization").and_then(|value| value.to_str().ok());
+        callers.identify(header, last, now).map_err(|problem| {
             self.metrics.refused_callers.inc();
             if self.last_refusal_logged.swap(now / 10, Relaxed) != now / 10 {
                 tracing::warn!("refusing a caller: {problem}");
@@ -67,25 +65,12 @@ impl Service {
     }
 }
 
-/// Only a sandbox's own supervisor may ask about its traffic.
-pub fn speaks_for(caller: Option<&Caller>, context: &RequestContext) -> Result<(), Status> {
-    let is = |id: &SandboxId| {
-        id.as_str() == context.sandbox_id || context.sandbox_id.parse().is_ok_and(|it: SandboxId| it == *id)
-    };
-    match caller {
-        None => Ok(()),
-        Some(Caller::Supervisor(id)) if is(id) => Ok(()),
-        Some(_) => Err(Status::permission_denied("the token is not that of this sandbox's supervisor")),
-    }
-}
-
 #[tonic::async_trait]
 impl SupervisorMiddleware for Service {
     async fn describe(
         &self,
         request: Request<proto::MiddlewareDescribeRequest>,
     ) -> Result<Response<proto::MiddlewareManifest>, Status> {
-        self.caller(request.metadata())?;
         let with_results = self.authority.evaluates_results();
         match &request.get_ref().gateway {
             Some(peer) => manifest::negotiate(peer).map_err(Status::failed_precondition)?,
@@ -99,9 +84,9 @@ impl SupervisorMiddleware for Service {
 
     async fn validate_config(
         &self,
-        request: Request<proto::ValidateConfigRequest>,
+        mut request: Request<proto::ValidateConfigRequest>,
     ) -> Result<Response<proto::ValidateConfigResponse>, Status> {
-        if let Some(Caller::Supervisor(_)) = self.caller(request.metadata())? {
+        if let Caller::Supervisor(_) = Caller::of(&mut request)? {
             return Err(Status::permission_denied("only the gateway validates configuration"));
         }
         let problem = manifest::strips(request.get_ref().config.as_ref()).err();
@@ -113,13 +98,13 @@ impl SupervisorMiddleware for Service {
 
     async fn evaluate_http_request(
         &self,
-        request: Request<proto::HttpRequestEvaluation>,
+        mut request: Request<proto::HttpRequestEvaluation>,
     ) -> Result<Response<proto::HttpRequestResult>, Status> {
-        let caller = self.caller(request.metadata())?;
+        let caller = Caller::of(&mut request)?;
         let mut evaluation = request.into_inner();
         let (context, target) =
             (evaluation.context.take().unwrap_or_default(), evaluation.target.take().unwrap_or_default());
-        speaks_for(caller.as_ref(), &context)?;
+        caller.speaks_for(&context)?;
         let strips = manifest::strips(evaluation.config.as_ref());
         let wrong_phase = evaluation.phase() != SupervisorMiddlewarePhase::PreCredentials;
         let request = authority::Request {
@@ -137,15 +122,15 @@ impl SupervisorMiddleware for Service {
 
     async fn evaluate_web_socket_session(
         &self,
-        request: Request<Streaming<proto::WebSocketSessionEvent>>,
+        mut request: Request<Streaming<proto::WebSocketSessionEvent>>,
     ) -> Result<Response<Self::EvaluateWebSocketSessionStream>, Status> {
-        let caller = self.caller(request.metadata())?;
+        let caller = Caller::of(&mut request)?;
         let first = request.into_inner().message().await?.and_then(|message| message.event);
         let Some(proto::web_socket_session_event::Event::Preflight(preflight)) = first else {
             return Err(Status::invalid_argument("a session starts with its preflight"));
         };
         let (context, target) = (preflight.context.unwrap_or_default(), preflight.target.unwrap_or_default());
-        speaks_for(caller.as_ref(), &context)?;
+        caller.speaks_for(&context)?;
         let request =
             authority::Request { refusal: Some(authority::NO_WEBSOCKETS), ..head(&context, &target) };
         let proto::HttpRequestResult { reason, reason_code, .. } = result(self.decide(&request).await);

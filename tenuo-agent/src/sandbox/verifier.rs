@@ -152,7 +152,7 @@ fn serve(credentials: Credentials, listener: &TcpListener, parent: &Link) -> Res
     let config = Config {
         authority: Settings::new(TRUST_POLICY, STORE),
         security: Security::Tls(credentials.into()),
-        audience: middleware::DEFAULT_AUDIENCE.into(),
+        audience: middleware::default_audience(),
     };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let server = Server::open(config).await?;

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::unistd::Pid;
 
@@ -114,4 +115,10 @@ pub fn restore_default(signal: Signal) -> io::Result<()> {
     // SAFETY: the default disposition runs none of our code.
     unsafe { signal::signal(signal, SigHandler::SigDfl) }?;
     Ok(())
+}
+
+/// Allows this process as many open files as it may ask for.
+pub fn raise_descriptor_limit() -> io::Result<()> {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
 }

@@ -21,7 +21,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tenuo_tests::Lab;
 
 /// Each runs in a lab of its own.
@@ -79,8 +78,7 @@ fn measure(options: &Options) -> ExitCode {
         eprintln!("no group has such a name; they are {}", GROUPS.map(|(name, _)| name).join(", "));
         return ExitCode::from(2);
     }
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    tenuo_agent::sys::process::raise_descriptor_limit().unwrap();
     table::print_head();
     let mut status = ExitCode::SUCCESS;
     for (name, group) in groups {

@@ -25,7 +25,7 @@ use tenuo_agent::keys;
 use tenuo_agent::middleware::proto::supervisor_middleware_server::{
     SupervisorMiddleware, SupervisorMiddlewareServer,
 };
-use tenuo_agent::middleware::{DEFAULT_AUDIENCE, Gateway, proto};
+use tenuo_agent::middleware::{Gateway, default_audience, proto};
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 use tonic::{Request, Response, Status, Streaming};
 
@@ -128,7 +128,7 @@ pub async fn serve() {
         stock.redis = Some((redis, [RESERVE, COMMIT].map(Script::new)));
     }
     let mut validation = Validation::new(Algorithm::EdDSA);
-    validation.set_audience(&[DEFAULT_AUDIENCE]);
+    validation.set_audience(&[default_audience()]);
     validation.set_issuer(&[format!("openshell-gateway:{}", Gateway::ID)]);
     let service =
         Service { stock, validation, key: DecodingKey::from_ed_der(&public("gateway.pub").to_bytes()) };

@@ -18,7 +18,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -38,7 +37,7 @@ use crate::audit::Event;
 use crate::confine::{Access, Confinement, Grant, Profile, User};
 use crate::openshell::policy::{MAX_BYTES, Policy};
 use crate::sandbox_id::SandboxId;
-use crate::sys::process::Fork;
+use crate::sys::process::{self, Fork};
 
 /// More connections than this wait to be accepted.
 const MAX_CONNECTIONS: usize = 1024;
@@ -116,8 +115,7 @@ pub(super) fn start(
 
 /// It reads only what resolving a name takes.
 fn confine() -> Result<()> {
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).step("read the limit on open files")?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).step("raise the limit on open files")?;
+    process::raise_descriptor_limit().step("raise the limit on open files")?;
     // A rule is tied to a file, and resolv.conf is often replaced, so its folder gets the rule.
     let resolver =
         Path::new("/etc/resolv.conf").canonicalize().ok().and_then(|file| Some(file.parent()?.to_owned()));
