@@ -5,12 +5,12 @@
 use std::sync::Arc;
 
 use ed25519_dalek::VerifyingKey;
-use quick_cache::sync::Cache;
 use tenuo::planes::DEFAULT_CLOCK_TOLERANCE_SECS;
 use tenuo::wire::{self, WarrantStack};
 use tenuo::{ApprovalGateMap, Authorizer, ErrorCode, PublicKey, Warrant, WarrantId};
 
 use super::Denial;
+use super::cache::Cache;
 use super::decision::Evidence;
 use super::policy::Sandbox;
 use crate::warrant::{check_chain, decode_links, footprint};
@@ -46,7 +46,7 @@ pub struct Trust<'a> {
     pub now: i64,
 }
 
-pub struct ChainCache(Cache<String, Arc<Chain>, Footprint>);
+pub struct ChainCache(Cache<Arc<Chain>>);
 
 impl ChainCache {
     pub fn new() -> Self {
@@ -54,12 +54,15 @@ impl ChainCache {
     }
 
     pub fn with_bound(bytes: u64) -> Self {
-        // The cache makes at most one shard for 32 expected items, and a chain must fit in its shard.
-        Self(Cache::with_weighter((bytes >> 17) as usize, bytes, Footprint))
+        Self(Cache::new((bytes >> 17) as usize, bytes))
     }
 
     pub fn bytes(&self) -> u64 {
-        self.0.weight()
+        self.0.bytes()
+    }
+
+    pub fn sweep(&self) {
+        self.0.sweep();
     }
 
     /// The chain in `text`, if it is good now. One that can be read is left in `evidence` either way.
@@ -81,7 +84,7 @@ impl ChainCache {
         chain.check_standing(trust)?;
         check_chain(&warrants.0)?;
         chain.authorizer().verify_chain_as_of(&warrants.0, trust.now)?;
-        self.0.insert(text.into(), chain.clone());
+        self.0.insert(text, chain.clone(), (text.len() + chain.footprint()) as u64);
         Ok(chain)
     }
 }
@@ -112,6 +115,10 @@ impl Chain {
         Authorizer::new().with_trusted_root(self.root.clone())
     }
 
+    fn footprint(&self) -> usize {
+        self.encoded.len() + self.gated.iter().chain([&self.leaf]).map(footprint).sum::<usize>()
+    }
+
     fn check_standing(&self, trust: Trust<'_>) -> Result<(), ErrorCode> {
         if self
             .links
@@ -135,15 +142,5 @@ impl Chain {
             }
             _ => Ok(()),
         })
-    }
-}
-
-#[derive(Clone)]
-struct Footprint;
-
-impl quick_cache::Weighter<String, Arc<Chain>> for Footprint {
-    fn weight(&self, text: &String, chain: &Arc<Chain>) -> u64 {
-        let decoded: usize = chain.gated.iter().chain([&chain.leaf]).map(footprint).sum();
-        (text.len() + chain.encoded.len() + decoded) as u64
     }
 }

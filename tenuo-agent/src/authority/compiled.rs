@@ -1,20 +1,24 @@
 //! Compiled regexes. Tenuo compiles a decoded one on every match.
 
-use quick_cache::sync::Cache;
 use tenuo::constraints::{All, Any, Constraint, ConstraintSet, Not, RegexConstraint};
 
+use super::cache::Cache;
 use crate::warrant::Cost;
 
 /// By an estimate that errs on the high side.
 const CACHE_BYTES: u64 = 64 << 20;
 
 /// One that is not valid stays as it was decoded.
-pub struct Regexes(Cache<String, Constraint, Footprint>);
+pub struct Regexes(Cache<Constraint>);
 
 impl Regexes {
     pub fn new() -> Self {
         // So few items make one shard, in which the largest regex fits.
-        Self(Cache::with_weighter(32, CACHE_BYTES, Footprint))
+        Self(Cache::new(32, CACHE_BYTES))
+    }
+
+    pub fn sweep(&self) {
+        self.0.sweep();
     }
 
     /// The same constraints with their regexes compiled, or `None` if they have none.
@@ -32,7 +36,7 @@ impl Regexes {
             Constraint::Regex(regex) => self.0.get(&regex.pattern).unwrap_or_else(|| {
                 let kept =
                     RegexConstraint::new(&regex.pattern).map_or_else(|_| constraint.clone(), Into::into);
-                self.0.insert(regex.pattern.clone(), kept.clone());
+                self.0.insert(&regex.pattern, kept.clone(), footprint(&regex.pattern, &kept));
                 kept
             }),
             Constraint::All(all) => All::new(each(&all.constraints)).into(),
@@ -54,13 +58,8 @@ fn has_regex(constraint: &Constraint) -> bool {
     }
 }
 
-#[derive(Clone)]
-struct Footprint;
-
-impl quick_cache::Weighter<String, Constraint> for Footprint {
-    fn weight(&self, pattern: &String, regex: &Constraint) -> u64 {
-        // A group or a word boundary can bring one more engine, of at most 1 MiB.
-        let one_pass = if pattern.contains(['(', '\\']) { 1 << 20 } else { 0 };
-        (2 * Cost::of(regex).fixed + one_pass).min(CACHE_BYTES / 2)
-    }
+fn footprint(pattern: &str, regex: &Constraint) -> u64 {
+    // A group or a word boundary can bring one more engine, of at most 1 MiB.
+    let one_pass = if pattern.contains(['(', '\\']) { 1 << 20 } else { 0 };
+    (2 * Cost::of(regex).fixed + one_pass).min(CACHE_BYTES / 2)
 }

@@ -1,5 +1,6 @@
 //! Decides one request: policy, warrant, approvals, replay, revocation and receipt. It knows no transport.
 
+mod cache;
 mod chain;
 mod compiled;
 mod decision;

@@ -1,4 +1,4 @@
-//! What the authority does between calls: follow the policy file, sync receipts, expire replay state.
+//! What the authority does between calls: follow the policy file, sync receipts, expire replay state and caches.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use crate::trouble::Trouble;
 
 const TICK: Duration = Duration::from_secs(1);
 const TICKS_PER_CHECKPOINT: u64 = 10;
+const SWEEP: Duration = Duration::from_secs(120);
 
 impl Authority {
     /// Must run for as long as calls are decided.
@@ -23,6 +24,7 @@ impl Authority {
             never = self.policy.follow(|| ()) => never,
             never = self.tend_receipts() => never,
             never = self.tend_replay_store() => never,
+            never = self.tend_caches() => never,
         }
     }
 
@@ -44,6 +46,14 @@ impl Authority {
             if let Ok(result) = spawn_blocking(tend).await {
                 trouble.report(&result);
             }
+        }
+    }
+
+    async fn tend_caches(self: &Arc<Self>) -> Infallible {
+        loop {
+            sleep(SWEEP).await;
+            let this = self.clone();
+            let _ = spawn_blocking(move || this.verifier.sweep()).await;
         }
     }
 

@@ -37,6 +37,12 @@ impl Verifier {
         Self { chains, regexes: Regexes::new() }
     }
 
+    /// Forgets the chains and regexes that no call has used since the last sweep. Blocks.
+    pub fn sweep(&self) {
+        self.chains.sweep();
+        self.regexes.sweep();
+    }
+
     pub fn authorize(
         &self,
         envelope: &Envelope<'_>,
