@@ -1,16 +1,10 @@
 //! The middleware's decisions as events.
 
 use std::io;
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
-use super::budget::Budget;
+use super::batches::Batches;
 use super::event::{Activity, Event, Outcome};
-use super::writer::{MERGE_WINDOW, QUEUE};
 use crate::authority::Decision;
 use crate::sandbox_id::SandboxId;
 
@@ -20,23 +14,15 @@ const GATHER: Duration = Duration::from_millis(20);
 /// Hands events on in batches. A decision past its sandbox's budget is counted, and no event is built.
 ///
 /// Dropping it waits until all are handed on.
-pub struct Decisions {
-    budget: Arc<Mutex<Budget>>,
-    running: Option<(SyncSender<Box<Event>>, JoinHandle<()>)>,
-}
+pub struct Decisions(Batches);
 
 impl Decisions {
-    pub fn start(sink: impl FnMut(Event) + Send + 'static) -> io::Result<Self> {
-        let (budget, (queue, events)) = (Arc::<Mutex<Budget>>::default(), mpsc::sync_channel(QUEUE));
-        let shared = budget.clone();
-        let thread = std::thread::Builder::new()
-            .name("decisions".into())
-            .spawn(move || hand_on(&events, &shared, sink))?;
-        Ok(Self { budget, running: Some((queue, thread)) })
+    pub fn start(mut sink: impl FnMut(Event) + Send + 'static) -> io::Result<Self> {
+        Batches::start("decisions", GATHER, move |batch| batch.into_iter().for_each(&mut sink)).map(Self)
     }
 
     pub fn note(&self, decision: &Decision) {
-        let (mut budget, now) = (self.budget.lock(), Instant::now());
+        let (mut budget, now) = (self.0.budget(), Instant::now());
         let share =
             budget.share(decision.sandbox.as_ref().map(SandboxId::as_str), Some(outcome(decision)), now);
         if !share.takes(now) {
@@ -44,42 +30,7 @@ impl Decisions {
             return share.hold_unbuilt(&details(decision), reason, || decided(decision));
         }
         drop(budget);
-        if let Some((queue, _)) = &self.running {
-            // It fails only if the thread has panicked, which has been reported.
-            let _ = queue.send(decided(decision).into());
-        }
-    }
-}
-
-impl Drop for Decisions {
-    fn drop(&mut self) {
-        if let Some((queue, thread)) = self.running.take() {
-            drop(queue);
-            let _ = thread.join();
-        }
-    }
-}
-
-fn hand_on(events: &Receiver<Box<Event>>, budget: &Mutex<Budget>, mut sink: impl FnMut(Event)) {
-    let (mut flushed, mut is_last) = (Instant::now(), false);
-    while !is_last {
-        // An idle budget takes the next decision, whose event then wakes us.
-        let is_idle = budget.lock().is_idle();
-        let first = events.recv_timeout(if is_idle {
-            Duration::MAX
-        } else {
-            MERGE_WINDOW.saturating_sub(flushed.elapsed())
-        });
-        is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
-        if first.is_ok() {
-            std::thread::sleep(GATHER);
-        }
-        first.into_iter().chain(events.try_iter().take(QUEUE)).for_each(|event| sink(*event));
-        if is_last || flushed.elapsed() >= MERGE_WINDOW {
-            flushed = Instant::now();
-            let held = budget.lock().flush(flushed);
-            held.into_iter().for_each(&mut sink);
-        }
+        self.0.send(decided(decision));
     }
 }
 
@@ -122,6 +73,8 @@ pub fn decided(decision: &Decision) -> Event {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::mpsc;
+
     use super::super::budget::{BURST, DETAILED};
     use super::*;
     use crate::authority::{self, Denial};

@@ -1,6 +1,7 @@
 //! Bypass attempts, decisions and findings, as OCSF events. See `docs/audit.md`.
 
 mod attempt;
+mod batches;
 mod budget;
 mod decision;
 mod event;
