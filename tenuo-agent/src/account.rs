@@ -1,5 +1,6 @@
-//! The host's accounts, by name.
+//! The host's accounts and groups. A static program crashes in the C library's name services.
 
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -14,18 +15,32 @@ pub struct Account {
 }
 
 impl Account {
-    /// A static program crashes in the C library's name services, so `getent` is asked for a directory's accounts.
+    /// `getent` is asked for a directory's accounts.
     pub fn find(name: &str) -> Option<Self> {
-        let among = |table: Vec<u8>| {
-            String::from_utf8_lossy(&table).lines().filter_map(Self::parse).find(|it| it.name == name.trim())
-        };
-        let directory = || Command::new("getent").args(["--", "passwd", name.trim()]).output().ok();
-        std::fs::read("/etc/passwd").ok().and_then(among).or_else(|| among(directory()?.stdout))
+        let is_it = |it: &Self| it.name == name.trim();
+        Self::local(is_it).or_else(|| {
+            let table = Command::new("getent").args(["--", "passwd", name.trim()]).output().ok()?.stdout;
+            find_row(&table, |row| Self::parse(row).filter(is_it))
+        })
     }
 
-    fn parse(row: &str) -> Option<Self> {
-        let [name, _, uid, gid, _, dir, ..] = row.split(':').collect::<Vec<_>>()[..] else { return None };
+    /// The first such account in `/etc/passwd`.
+    pub fn local(is_it: impl Fn(&Self) -> bool) -> Option<Self> {
+        find_row(&fs::read("/etc/passwd").ok()?, |row| Self::parse(row).filter(&is_it))
+    }
+
+    fn parse(row: &[&str]) -> Option<Self> {
+        let [name, _, uid, gid, _, dir, ..] = *row else { return None };
         let (uid, gid) = (Uid::from_raw(uid.parse().ok()?), Gid::from_raw(gid.parse().ok()?));
         Some(Self { name: name.into(), uid, gid, dir: dir.into() })
     }
+}
+
+/// The id of a group in `/etc/group`.
+pub fn local_group(name: &str) -> Option<u32> {
+    find_row(&fs::read("/etc/group").ok()?, |row| row.get(2).filter(|_| row[0] == name)?.parse().ok())
+}
+
+fn find_row<T>(table: &[u8], read: impl Fn(&[&str]) -> Option<T>) -> Option<T> {
+    String::from_utf8_lossy(table).lines().find_map(|row| read(&row.split(':').collect::<Vec<_>>()))
 }
