@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::exit::{Failure, OrExit, Outcome, Status};
+use super::input;
 use super::output::{Format, Output};
 use super::progress::Progress;
 use crate::audit::{self, Filter, Import, Line, Log, Reader};
@@ -79,8 +80,7 @@ impl Source {
         let now = chrono::Utc::now().timestamp_millis();
         let start = |ago: Duration| now.saturating_sub(ago.as_millis().try_into().unwrap_or(i64::MAX)).max(0);
         let log = Log::open(&paths::state_dir());
-        // A running sandbox must not hide an ended one's events by taking its id for a name.
-        let find = |id| if log.sandboxes().contains(&id) { id } else { super::input::sandbox(id) };
+        let find = |id| input::sandbox(id, &input::agent_status());
         let filter = Filter { sandbox: selection.sandbox.map(find), since: selection.since.map(start) };
         let import = Import::open(selection.openshell_log, follow).or_usage()?;
         let reader = Reader::new(log.clone(), filter.clone()).with_import(import);

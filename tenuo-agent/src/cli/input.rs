@@ -7,6 +7,7 @@ use std::time::Duration;
 use tenuo::PublicKey;
 
 use crate::agent::status::Status;
+use crate::audit::Log;
 use crate::sandbox_id::SandboxId;
 use crate::text::error_chain;
 use crate::userfile::{self, FileError};
@@ -48,9 +49,15 @@ pub fn token(argument: &str) -> Result<Vec<u8>, FileError> {
     bytes(argument, inline, crate::warrant::Chain::MAX_INPUT_BYTES)
 }
 
-/// A sandbox's id, given that or the name that the running agent knows it by.
-pub fn sandbox(given: SandboxId) -> SandboxId {
-    let status = Status::of_running_agent(&paths::state_dir()).ok().flatten().unwrap_or_default();
-    let id = status.id_named(&given).inspect(|id| tracing::info!("{given} is the name of sandbox {id}"));
-    id.cloned().unwrap_or(given)
+/// What the running agent reports; nothing if there is none.
+pub fn agent_status() -> Status {
+    Status::of_running_agent(&paths::state_dir()).ok().flatten().unwrap_or_default()
+}
+
+/// A sandbox's id, given that or the name that the agent knows it by.
+pub fn sandbox(given: SandboxId, status: &Status) -> SandboxId {
+    // A running sandbox must not stand in for an ended one by taking its id for a name.
+    let is_no_id = |_: &&SandboxId| !Log::open(&paths::state_dir()).sandboxes().contains(&given);
+    let id = status.id_named(&given).filter(is_no_id);
+    id.inspect(|id| tracing::info!("{given} is the name of sandbox {id}")).cloned().unwrap_or(given)
 }

@@ -7,10 +7,11 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::exit::{Failure, OrExit, Outcome, Status};
+use super::input;
 use super::output::Output;
 use super::run::ConfigFile;
 use crate::agent::policies;
-use crate::agent::status::{self, Row};
+use crate::agent::status::Row;
 use crate::authority::policy::PolicySource;
 use crate::fence::Fences;
 use crate::openshell::policy::Policy;
@@ -49,9 +50,8 @@ pub struct ProveArgs {
 }
 
 pub fn prove(mut args: ProveArgs) -> Outcome {
-    args.id = super::input::sandbox(args.id);
-    let (state_dir, host) = (paths::state_dir(), Host::probe());
-    let reported = status::Status::of_running_agent(&state_dir).ok().flatten().unwrap_or_default();
+    let (state_dir, host, reported) = (paths::state_dir(), Host::probe(), input::agent_status());
+    args.id = input::sandbox(args.id, &reported);
     let row = reported.sandboxes.iter().find(|row| row.id == args.id);
     let kernel = kernel_part(&args.id, row)?;
     let policy = policy_part(&args, args.name.as_deref().or(row.and_then(|row| row.name.as_deref())))?;
