@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -79,19 +79,19 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<(), FileError> {
 }
 
 /// Makes a file, whole or not at all, in a folder that exists. It fails if the name is taken.
-pub fn create(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
-    write(path, bytes, mode, NamedTempFile::persist_noclobber)
+pub fn create(path: &Path, content: impl Read, mode: u32) -> io::Result<()> {
+    write(path, content, mode, NamedTempFile::persist_noclobber)
 }
 
 fn write<'a>(
     path: &'a Path,
-    bytes: &[u8],
+    mut content: impl Read,
     mode: u32,
     name: fn(NamedTempFile, &'a Path) -> Result<File, PersistError>,
 ) -> io::Result<()> {
     let mut file = NamedTempFile::new_in(folder_of(path))?;
     file.as_file().set_permissions(Permissions::from_mode(mode))?;
-    file.write_all(bytes)?;
+    io::copy(&mut content, file.as_file_mut())?;
     file.as_file().sync_all()?;
     name(file, path)?;
     File::open(folder_of(path))?.sync_all()

@@ -1,8 +1,8 @@
 //! Moves a log's full segments to another folder, while the log is in use. Both parts still verify.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use super::checkpoint::Checkpoint;
 use super::{Hash, ReceiptError, files};
 use crate::statefile::{self, open_to_append, write_error};
-use crate::userfile::folder_of;
+use crate::userfile::{self, folder_of};
 
 pub struct Archive {
     /// Names the archive to `receipts verify`. It is empty, with the segments beside it.
@@ -53,18 +53,13 @@ impl Archive {
     pub fn copy(from: &Path, to: &Path) -> Result<(), ReceiptError> {
         // The middleware's user can write the log's folder, and must not have root read anything else.
         let source = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(from);
-        let mut source = source.map_err(files::read_error(from))?;
-        let mut copy = || {
+        let source = source.map_err(files::read_error(from))?;
+        let copy = || {
             if let Ok(old) = File::open(to) {
                 return is_copy(old, &source);
             }
             fs::create_dir_all(folder_of(to))?;
-            let mut file = tempfile::NamedTempFile::new_in(folder_of(to))?;
-            file.as_file().set_permissions(Permissions::from_mode(0o640))?;
-            io::copy(&mut source, file.as_file_mut())?;
-            file.as_file().sync_all()?;
-            file.persist_noclobber(to)?;
-            File::open(folder_of(to))?.sync_all().map(|()| true)
+            userfile::create(to, &source, 0o640).map(|()| true)
         };
         if copy().map_err(write_error(to))? { Ok(()) } else { Err(ReceiptError::Occupied(to.into())) }
     }

@@ -43,17 +43,13 @@ impl PolicySource {
 }
 
 pub struct LivePolicy {
-    loader: Loader,
+    source: PolicySource,
+    floors_path: PathBuf,
+    sees_results: bool,
     current: ArcSwap<Policy>,
     last_read: Mutex<Instant>,
     reloading: Mutex<Reloading>,
     failures: AtomicU64,
-}
-
-struct Loader {
-    source: PolicySource,
-    floors: PathBuf,
-    sees_results: bool,
 }
 
 struct Reloading {
@@ -73,18 +69,19 @@ impl LivePolicy {
                 std::path::absolute(&source.path).unwrap_or_default().into_os_string().into_encoded_bytes()
             }
         };
-        let floors =
+        let floors_path =
             state_dir.join(format!("floors/{}.json", const_hex::encode(&Sha256::digest(identity)[..8])));
-        let loader = Loader { source, floors, sees_results };
-        let policy = loader.load(&PolicyFile::read(&loader.source.path)?)?;
+        let policy = source.read(sees_results)?;
         // Whoever can edit an unsigned policy can also raise its version, so a restart does not insist.
-        let edits_allowed = loader.source.signing_key.is_none();
+        let edits_allowed = source.signing_key.is_none();
         let floors =
-            floors::raise(statefile::read(&loader.floors)?.as_ref(), &loader.floors, &policy, edits_allowed)?;
+            floors::raise(statefile::read(&floors_path)?.as_ref(), &floors_path, &policy, edits_allowed)?;
         // A full disk must not keep the agent from starting. Each reload tries again, and reports it.
-        let floors_saved = statefile::write(&loader.floors, &floors).is_ok();
+        let floors_saved = statefile::write(&floors_path, &floors).is_ok();
         Ok(Self {
-            loader,
+            source,
+            floors_path,
+            sees_results,
             current: ArcSwap::from_pointee(policy),
             last_read: Mutex::new(Instant::now()),
             reloading: Mutex::new(Reloading { floors, floors_saved, retired: None, last_error: None }),
@@ -97,7 +94,7 @@ impl LivePolicy {
     }
 
     pub fn source(&self) -> &PolicySource {
-        &self.loader.source
+        &self.source
     }
 
     pub fn reload_failures(&self) -> u64 {
@@ -106,7 +103,7 @@ impl LivePolicy {
 
     /// Whether the file has lately held the policy that is in force.
     pub fn is_fresh(&self) -> bool {
-        self.last_read.lock().elapsed() <= self.source().max_stale
+        self.last_read.lock().elapsed() <= self.source.max_stale
     }
 
     /// Puts the file's policy in force. On an error, which is logged, the last good one stays. Blocks.
@@ -126,10 +123,10 @@ impl LivePolicy {
     }
 
     fn replace(&self, state: &mut Reloading) -> Result<(), PolicyError> {
-        let file = PolicyFile::read(&self.source().path)?;
+        let file = PolicyFile::read(&self.source.path)?;
         if file.digest != self.current().digest {
-            let policy = self.loader.load(&file)?;
-            state.floors = floors::raise(Some(&state.floors), &self.loader.floors, &policy, false)?;
+            let policy = self.source.admit(&file, self.sees_results)?;
+            state.floors = floors::raise(Some(&state.floors), &self.floors_path, &policy, false)?;
             state.floors_saved = false;
             let (version, sandboxes) = (policy.version, policy.sandboxes().len());
             state.retired = Some(self.current.swap(Arc::new(policy)));
@@ -137,17 +134,11 @@ impl LivePolicy {
         }
         // Saved afterwards, so that a slow or full disk cannot hold up a revocation.
         if !state.floors_saved {
-            statefile::write(&self.loader.floors, &state.floors)?;
+            statefile::write(&self.floors_path, &state.floors)?;
             state.floors_saved = true;
         }
         *self.last_read.lock() = Instant::now();
         Ok(())
-    }
-}
-
-impl Loader {
-    fn load(&self, file: &PolicyFile) -> Result<Policy, PolicyError> {
-        self.source.admit(file, self.sees_results)
     }
 }
 

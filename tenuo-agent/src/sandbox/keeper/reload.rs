@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use inotify::{EventMask, Inotify, WatchMask};
 
 use crate::confine::User;
 use crate::openshell::policy::{MAX_BYTES, Policy};
@@ -59,9 +59,10 @@ impl PolicyFile {
     }
 
     pub fn watch(&self) -> io::Result<Saves> {
-        let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
-        let saved = AddWatchFlags::IN_CLOSE_WRITE | AddWatchFlags::IN_MOVED_TO;
-        inotify.add_watch(self.path.parent().unwrap_or(&self.path), saved)?;
+        let inotify = Inotify::init()?;
+        inotify
+            .watches()
+            .add(userfile::folder_of(&self.path), WatchMask::CLOSE_WRITE | WatchMask::MOVED_TO)?;
         Ok(Saves(inotify))
     }
 
@@ -105,10 +106,11 @@ fn is_same(file: &File, path: &Path) -> bool {
 pub(super) struct Saves(Inotify);
 
 impl Saves {
-    pub fn include(&self, policy: &PolicyFile) -> bool {
-        let events = self.0.read_events().unwrap_or_default();
-        let overflowed = events.iter().any(|event| event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW));
-        overflowed || events.iter().any(|event| event.name.as_deref() == policy.path.file_name())
+    pub fn include(&mut self, policy: &PolicyFile) -> bool {
+        let mut buffer = [0; 4096];
+        let mut events = self.0.read_events(&mut buffer).into_iter().flatten();
+        events
+            .any(|event| event.mask.contains(EventMask::Q_OVERFLOW) || event.name == policy.path.file_name())
     }
 }
 

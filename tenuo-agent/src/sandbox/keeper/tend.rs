@@ -56,7 +56,7 @@ pub(super) fn tend(built: Built, tokens: Option<&TokenIssuer>, lifeline: &Link) 
 fn watch(lifeline: &Link, reloader: &mut Reloader, fence: &Fenced) -> Result<()> {
     let (caller, policy_file) = (lifeline.descriptor(), &reloader.plan.policy_file);
     let hangups = SignalFd::new(&Signal::SIGHUP.into()).step("listen for SIGHUP")?;
-    let saves = policy_file.watch().inspect_err(|error| {
+    let mut saves = policy_file.watch().inspect_err(|error| {
         tracing::warn!(
             "cannot watch the policy ({error}); apply a change with `kill -HUP {}`",
             std::process::id()
@@ -78,7 +78,7 @@ fn watch(lifeline: &Link, reloader: &mut Reloader, fence: &Fenced) -> Result<()>
         match sources.iter().position(|source| source.any() == Some(true)) {
             Some(0) => return Ok(()),
             Some(1) => hangups.read_signal().map(|_| reloader.reload(true)).step("read a signal")?,
-            Some(_) if saves.as_ref().is_ok_and(|saves| saves.include(policy_file)) => reloader.reload(false),
+            Some(_) if saves.as_mut().is_ok_and(|saves| saves.include(policy_file)) => reloader.reload(false),
             _ => {}
         }
     }
