@@ -132,6 +132,7 @@ impl<'a> Containers<'a> {
 /// The sandboxes that are said to be fenced, oldest first.
 pub struct Fenced {
     all: Arc<Mutex<Vec<Sandbox>>>,
+    escapes: std::thread::JoinHandle<()>,
     pub ended: Vec<Tally>,
 }
 
@@ -139,14 +140,14 @@ impl Fenced {
     pub fn start(pause: std::time::Duration) -> Self {
         let all = Arc::new(Mutex::new(Vec::<Sandbox>::new()));
         let shared = Arc::downgrade(&all);
-        std::thread::spawn(move || {
+        let escapes = std::thread::spawn(move || {
             while let Some(all) = shared.upgrade() {
                 all.lock().iter_mut().for_each(Sandbox::try_to_get_out);
                 drop(all);
                 std::thread::sleep(pause);
             }
         });
-        Self { all, ended: Vec::new() }
+        Self { all, escapes, ended: Vec::new() }
     }
 
     pub fn add(&self, mut sandbox: Sandbox) {
@@ -159,6 +160,7 @@ impl Fenced {
     }
 
     pub fn end(&mut self, id: &str, fences: &Fences, containers: Option<&Containers>) {
+        assert!(!self.escapes.is_finished(), "the sandboxes have stopped trying to get out");
         let mut sandbox = self.all.lock().extract_if(.., |sandbox| sandbox.id == id).next().unwrap();
         sandbox.try_to_get_out();
         let containers = containers.filter(|_| sandbox.is_container());
