@@ -14,6 +14,11 @@ pub struct Valkey<'a> {
 impl<'a> Valkey<'a> {
     pub const URL: &'static str = "redis://10.88.0.2";
 
+    /// Another, at 127.0.0.1:6379 of the lab, which stores nothing.
+    pub fn on_loopback(lab: &Lab) -> Background {
+        launch(lab, "--bind 127.0.0.1")
+    }
+
     pub fn new(lab: &'a Lab) -> Self {
         let mut valkey = Self { lab, netns: NetNs::create().unwrap(), server: None };
         valkey.start();
@@ -27,11 +32,8 @@ impl<'a> Valkey<'a> {
 
     pub fn start(&mut self) {
         fs::create_dir_all(self.lab.path("valkey")).unwrap();
-        let mut server = self.lab.command(tools::installed("valkey/bin/valkey-server"));
-        server.args("--protected-mode no --dir valkey --appendonly yes --appendfsync no".split(' '));
-        let mut server = self.netns.visit(|| server.start()).unwrap();
-        server.wait_for("Ready to accept");
-        self.server = Some(server);
+        let flags = "--protected-mode no --dir valkey --appendonly yes --appendfsync no";
+        self.server = Some(self.netns.visit(|| launch(self.lab, flags)).unwrap());
     }
 
     pub fn kill(&mut self) {
@@ -47,4 +49,11 @@ impl<'a> Valkey<'a> {
         let change = if is_reachable { "add" } else { "del" };
         self.netns.visit(|| ip(&format!("addr {change} 10.88.0.2/24 dev eth0"))).unwrap();
     }
+}
+
+fn launch(lab: &Lab, flags: &str) -> Background {
+    let mut server = lab.command(tools::installed("valkey/bin/valkey-server"));
+    let mut server = server.args(["--save", ""]).args(flags.split(' ')).start();
+    server.wait_for("Ready to accept");
+    server
 }

@@ -8,26 +8,18 @@ use std::path::PathBuf;
 use tenuo_ebpf::Counters;
 
 use super::error::{Context, Error, Result};
-use super::inspect::Fence;
+use super::handle::Fence;
 use super::links::{self, Link, Reach};
 use super::record::{self, Allowed, FencedLink, Mode, Origin, Record, Topology, Unfenced};
 use super::tc::{self, HostEnd, TcKind};
-use super::{Fences, hooks, locate, lock, pins, unfenced};
+use super::{Fences, hooks, lock, pins, unfenced};
 use crate::sandbox_id::SandboxId;
 use crate::sys::cgroup;
+use crate::sys::locate;
 use crate::sys::netns::NetNs;
 
 /// The most links of one sandbox that get the link program. More are reported as unfenced.
 const MAX_LINKS: usize = 8;
-
-/// A sandbox to fence, named by one of its processes.
-pub struct Request<'a> {
-    pub id: SandboxId,
-    pub pid: u32,
-    pub topology: Topology,
-    /// The namespace of the links' host ends, if known. It is searched for otherwise.
-    pub host_side: Option<&'a NetNs>,
-}
 
 /// A sandbox to fence, with everything looked up.
 pub struct Plan {
@@ -55,13 +47,8 @@ impl Plan {
 }
 
 impl Fences {
-    /// Fences a sandbox. The fence stays up until it is removed or the sandbox ends.
-    pub fn add(&self, request: &Request) -> Result<Fence> {
-        let plan = Plan::for_process(request.id.clone(), request.pid, request.topology.clone())?;
-        self.apply(plan, request.host_side)
-    }
-
-    /// Fences a sandbox, or changes its fence without a gap.
+    /// Fences a sandbox, or changes its fence without a gap. The fence stays up until it is removed or the
+    /// sandbox ends. `host_side` is the namespace of the links' host ends, which is searched for otherwise.
     pub fn apply(&self, plan: Plan, host_side: Option<&NetNs>) -> Result<Fence> {
         if [NetNs::current(), NetNs::of_process(1)].into_iter().flatten().any(|host| host == plan.netns) {
             return Err(Error::HostNamespace(plan.pid));

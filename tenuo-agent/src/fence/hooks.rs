@@ -15,9 +15,10 @@ use aya::programs::{
 use super::error::{Context, Result};
 use super::programs::Programs;
 use super::record::Record;
-use super::{Fences, locate, names_in, pins};
+use super::{Fences, names_in, pins};
 use crate::sys::bpf::{self, Chain};
 use crate::sys::cgroup;
+use crate::sys::locate;
 use crate::sys::netns::NetNs;
 
 pub struct Hook {

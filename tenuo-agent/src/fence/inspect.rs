@@ -1,79 +1,17 @@
 //! Reads a fence back from the kernel. Records say only where to look and what to expect.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::fmt;
-use std::fs::File;
 
 use aya::programs::{ProgramInfo, SchedClassifier};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::error::{Context, Error, Result};
-use super::hooks::{self, HOOKS};
-use super::links::{self, Link, Reach};
-use super::record::{FencedLink, Record};
+use super::error::{Context, Result};
+use super::hooks::HOOKS;
+use super::links::{self, Reach};
+use super::record::FencedLink;
 use super::tc::{self, HostEnd, TcKind};
-use super::{Fences, locate, lock};
-
+use super::{Fault, Fence, Fences, lock};
 use crate::sys::netns::NetNs;
-use crate::text::Printable;
-
-/// An open fence. It keeps the sandbox's namespace alive, but dropping it leaves the fence up.
-pub struct Fence {
-    pub record: Record,
-    pub netns: NetNs,
-    cgroup: File,
-    /// The namespaces of the links' host ends.
-    hosts: Vec<NetNs>,
-    /// The links' keys in the `LINKS` map, by host end, as the last full reading found them.
-    keys: Mutex<HashMap<(u64, u32), u64>>,
-}
-
-/// A way in which the kernel's state falls short of a whole fence.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Fault {
-    /// The fence was taken down with `fence remove`.
-    Removed,
-    Detached {
-        link: String,
-    },
-    NotFirst {
-        link: String,
-    },
-    Xdp {
-        link: String,
-    },
-    /// A link that leads out, with no link program on its host end.
-    Uncovered {
-        link: String,
-        kind: String,
-    },
-    HookMissing(&'static str),
-    PinMissing(String),
-    WrongRule,
-    Unreadable(String),
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Removed => write!(f, "the fence was removed"),
-            Self::Detached { link } => write!(f, "the link program is not attached to {}", Printable(link)),
-            Self::NotFirst { link } => {
-                write!(f, "another tc program runs before ours on {}", Printable(link))
-            }
-            Self::Xdp { link } => write!(f, "an XDP program runs before ours on {}", Printable(link)),
-            Self::Uncovered { link, kind } => {
-                write!(f, "link {} ({}) has no fenced host end", Printable(link), Printable(kind))
-            }
-            Self::HookMissing(name) => write!(f, "{name} does not run for the workload's cgroup"),
-            Self::PinMissing(name) => write!(f, "the pin of {} was removed", Printable(name)),
-            Self::Unreadable(why) => write!(f, "it cannot be read back: {}", Printable(why)),
-            Self::WrongRule => write!(f, "the maps do not hold the sandbox's rule"),
-        }
-    }
-}
 
 /// One of our programs, found running.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,18 +30,6 @@ pub struct Reading {
 }
 
 impl Fences {
-    /// Opens a recorded fence; `None` if its namespace cannot be found.
-    pub fn reopen(&self, record: Record) -> Result<Option<Fence>> {
-        let Some(netns) = locate::by_cookie(record.netns, record.netns_inode, record.pid) else {
-            return Ok(None);
-        };
-        let find = |link: &FencedLink| locate::by_cookie(link.host_netns, link.host_netns_inode, record.pid);
-        let mut hosts: Vec<_> = record.links.iter().filter_map(find).collect();
-        hosts.dedup();
-        self.prepare()?;
-        Fence::new(record, netns, hosts).map(Some)
-    }
-
     /// Reads the attachments and maps of the links that are on record. It takes microseconds.
     ///
     /// `home` is the calling thread's namespace, which would take a quarter of that time to look up.
@@ -230,83 +156,4 @@ impl AttachedProgram<'_> {
 fn program_info(id: u32) -> Result<ProgramInfo> {
     let found = aya::programs::loaded_programs().flatten().find(|program| program.id() == id);
     found.ok_or(nix::Error::ENOENT).context(|| format!("open program {id}"))
-}
-
-impl Fence {
-    pub(super) fn new(record: Record, netns: NetNs, hosts: Vec<NetNs>) -> Result<Self> {
-        let id = *record.cgroup_ids.last().ok_or(Error::NoProcess(record.pid))?;
-        Ok(Self {
-            cgroup: hooks::open_cgroup(&record.cgroup, id)?,
-            record,
-            netns,
-            hosts,
-            keys: Mutex::default(),
-        })
-    }
-
-    pub fn try_clone(&self) -> std::io::Result<Self> {
-        let hosts = self.hosts.iter().map(NetNs::try_clone).collect::<std::io::Result<_>>()?;
-        Ok(Self {
-            record: self.record.clone(),
-            netns: self.netns.try_clone()?,
-            cgroup: self.cgroup.try_clone()?,
-            hosts,
-            keys: Mutex::default(),
-        })
-    }
-
-    /// The processes in the workload's cgroup, whichever namespace they are in.
-    pub fn neighbours(&self) -> std::io::Result<Vec<u32>> {
-        // Not by its path, which a restarted container takes again.
-        locate::try_in_cgroup(&locate::fd_path(&self.cgroup))
-    }
-
-    /// The processes in both the workload's cgroup and its namespace.
-    pub fn processes(&self) -> std::io::Result<Vec<u32>> {
-        Ok(self.neighbours()?.into_iter().filter(|&pid| locate::is_in(pid, &self.netns)).collect())
-    }
-
-    pub(super) fn host_end(&self, link: &FencedLink) -> Option<HostEnd<'_>> {
-        let netns = self.hosts.iter().find(|netns| netns.inode() == link.host_netns_inode)?;
-        Some(HostEnd { netns, index: link.host_index })
-    }
-
-    /// Finds the host ends of up to `limit` veths, the flow's first.
-    pub(super) fn find_host_ends(&mut self, links: &[Link], limit: usize) -> Result<Vec<FencedLink>> {
-        let action = || "find the host end of a link";
-        let mut links: Vec<_> = links.iter().collect();
-        links.sort_by_key(|link| link.index != self.record.allowed.link);
-        let veths = links.into_iter().filter_map(|link| match link.reach {
-            Reach::Veth { nsid, index } => Some((link.index, nsid, index)),
-            _ => None,
-        });
-        let mut found = Vec::new();
-        for (index, nsid, host_index) in veths.take(limit) {
-            let held = self.hosts.iter().filter_map(|netns| netns.try_clone().ok());
-            let candidates = held.chain(locate::namespaces(self.record.pid));
-            let Some(netns) = links::with_nsid(&self.netns, nsid, candidates).context(action)? else {
-                continue;
-            };
-            let Ok(host_name) = (HostEnd { netns: &netns, index: host_index }).name() else { continue };
-            let host_netns = netns.cookie().context(action)?;
-            found.push(FencedLink {
-                index,
-                host_name,
-                host_index,
-                host_netns,
-                host_netns_inode: netns.inode(),
-            });
-            if !self.hosts.contains(&netns) {
-                self.hosts.push(netns);
-            }
-        }
-        Ok(found)
-    }
-
-    /// The recorded host end of `link`, if that is still where `link` leads.
-    fn confirmed_host_end(&self, known: &FencedLink, link: &Link) -> Option<Link> {
-        let (Reach::Veth { nsid, index }, end) = (&link.reach, self.host_end(known)?) else { return None };
-        let candidate = end.netns.try_clone().ok().filter(|_| *index == end.index);
-        links::one(&links::with_nsid(&self.netns, *nsid, candidate.into_iter()).ok()??, end.index).ok()
-    }
 }

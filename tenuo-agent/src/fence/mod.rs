@@ -6,10 +6,11 @@ mod add;
 mod attempts;
 mod btf;
 mod error;
+mod fault;
+mod handle;
 mod hooks;
 mod inspect;
 pub mod links;
-pub mod locate;
 mod maps;
 mod pins;
 pub mod probe;
@@ -24,11 +25,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-pub use add::{Plan, Request};
+pub use add::Plan;
 pub use attempts::{Attempts, Process};
 pub use error::Error;
 use error::{Context, Result};
-pub use inspect::{Attached, AttachedProgram, Fault, Fence, Reading};
+pub use fault::Fault;
+pub use handle::Fence;
+pub use inspect::{Attached, AttachedProgram, Reading};
 use maps::Maps;
 use programs::Programs;
 pub use record::{Allowed, FencedLink, Mode, Origin, Record, Topology, Unfenced};
@@ -36,6 +39,7 @@ pub use tc::TcKind;
 pub use tenuo_ebpf::Counters;
 
 use crate::sandbox_id::SandboxId;
+use crate::sys::locate::names_in;
 use crate::sys::mount::{self, USUAL_BPFFS};
 
 /// The built programs of `tenuo-ebpf`. The ELF parser needs them aligned.
@@ -147,11 +151,6 @@ fn remove_dir(dir: &Path) -> Result<()> {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
         result => result.context(|| format!("remove {}", dir.display())),
     }
-}
-
-/// The names in a folder; none if it is missing.
-fn names_in(dir: &Path) -> impl Iterator<Item = String> + use<> {
-    fs::read_dir(dir).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 /// Keeps other threads and processes from changing what `dir` guards, until the result is dropped.

@@ -1,11 +1,12 @@
 //! Taking fences down.
 
 use super::error::{Error, Result};
-use super::inspect::Fence;
+use super::handle::Fence;
 use super::record::Record;
 use super::tc::{HostEnd, TcKind};
-use super::{Fences, add, hooks, locate, lock, pins};
+use super::{Fences, add, hooks, lock, pins};
 use crate::sandbox_id::SandboxId;
+use crate::sys::locate;
 use crate::sys::netns::NetNs;
 
 impl Fences {

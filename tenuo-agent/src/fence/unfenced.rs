@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nix::time::ClockId;
 
-use super::inspect::Fence;
+use super::handle::Fence;
 use super::links::{self, Link, Traffic};
 use super::record::{FencedLink, Unfenced};
 

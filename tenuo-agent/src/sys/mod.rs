@@ -4,6 +4,7 @@ pub mod bpf;
 pub mod cgroup;
 pub mod environment;
 pub mod link_events;
+pub mod locate;
 pub mod mount;
 pub mod mounts;
 pub mod netlink;

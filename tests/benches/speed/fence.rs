@@ -6,7 +6,7 @@ use aya::programs::{SchedClassifier, TestRun, TestRunOptions, loaded_programs};
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::time::ClockId;
 use nix::unistd::Pid;
-use tenuo_agent::fence::{Fence, Fences, Request, Topology};
+use tenuo_agent::fence::{Fence, Fences, Plan, Topology};
 use tenuo_agent::sys::netns::NetNs;
 use tenuo_ebpf::frame;
 use tenuo_tests::{Lab, Run, Workload, intruder};
@@ -36,7 +36,7 @@ impl Sandbox {
     pub fn fence(&self, fences: &Fences) -> Fence {
         let (id, host) = (calls::sandbox_id(self.number).parse().unwrap(), NetNs::current().unwrap());
         let topology = Topology::Veth { proxy: self.proxy };
-        fences.add(&Request { id, pid: self.workload.pid(), topology, host_side: Some(&host) }).unwrap()
+        fences.apply(Plan::for_process(id, self.workload.pid(), topology).unwrap(), Some(&host)).unwrap()
     }
 
     /// Rules with the effect of OpenShell 0.0.x's, put in as it does, with one run of `nft` for each.

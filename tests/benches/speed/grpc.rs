@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tenuo_agent::middleware::proto::supervisor_middleware_client::SupervisorMiddlewareClient;
 use tenuo_agent::middleware::{self, proto};
-use tenuo_tests::{Background, Lab, Run, Workload, eventually, tools};
+use tenuo_tests::{Background, Lab, Run, Valkey, Workload, eventually, tools};
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 use tonic::metadata::AsciiMetadataValue;
@@ -47,12 +47,10 @@ pub fn embedded(lab: &Lab, options: &Options) {
 }
 
 pub fn with_valkey(lab: &Lab, options: &Options) {
-    let program = tools::repo("target/tools/valkey/bin/valkey-server");
-    if !program.exists() {
+    if !tools::repo("target/tools/valkey").exists() {
         return crate::table::unmeasured("With Valkey", "skipped: micromamba is needed to install Valkey");
     }
-    let mut valkey = lab.command(program).args(["--bind", "127.0.0.1", "--save", ""]).start();
-    valkey.wait_for("Ready to accept connections");
+    let _valkey = Valkey::on_loopback(lab);
     let servers = Servers::start(lab, Some(VALKEY));
     let calls = servers.calls(1);
 

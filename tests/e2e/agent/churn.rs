@@ -1,6 +1,6 @@
 //! Sandboxes that come and go leave nothing behind.
 
-use tenuo_agent::fence::{Fences, Request, Topology};
+use tenuo_agent::fence::{Fences, Plan, Topology};
 use tenuo_tests::{Agent, Lab, Workload, eventually};
 
 use crate::fence::{counted, map_entries, pins};
@@ -20,7 +20,7 @@ fn a_thousand_sandboxes_with_reused_names_leave_no_pin_entry_or_memory() {
             let mut sandbox = host.visit(Workload::with_veth).unwrap();
             let (id, topology) =
                 (format!("box-{index}").parse().unwrap(), Topology::Veth { proxy: Topology::DEFAULT_PROXY });
-            fences.add(&Request { id, pid: sandbox.pid(), topology, host_side: Some(&host) }).unwrap();
+            fences.apply(Plan::for_process(id, sandbox.pid(), topology).unwrap(), Some(&host)).unwrap();
             assert_eq!(sandbox.probe.tries("udp 10.200.0.1:53"), "EPERM");
             (sandbox, host)
         };

@@ -1,7 +1,7 @@
 //! The fence holds, and is restored, whatever happens to the agent.
 
 use nix::sys::signal::Signal;
-use tenuo_agent::fence::{self, Fences, Request, Topology};
+use tenuo_agent::fence::{self, Fences, Plan, Topology};
 use tenuo_tests::{Agent, Lab, Run, Wire, Workload, eventually, intruder};
 
 use crate::fence::{counted, listed, map_entries, pins, stray_frame};
@@ -25,7 +25,7 @@ fn through_kill_failed_starts_reload_and_an_upgrade() {
     let topology = Topology::Veth { proxy: Topology::DEFAULT_PROXY };
     let (_sandbox, wire) = noisy(&lab, |sandbox| {
         old_build
-            .add(&Request { id: "box".parse().unwrap(), pid: sandbox.pid(), topology, host_side: None })
+            .apply(Plan::for_process("box".parse().unwrap(), sandbox.pid(), topology).unwrap(), None)
             .unwrap();
     });
     let programs =

@@ -6,8 +6,6 @@ mod gate;
 mod holding;
 mod relay;
 
-use tenuo_tests::{Background, Lab, Run, tools};
-
 /// An OpenShell policy under which every request to the tests' MCP server meets the middleware.
 pub const CLOSED_POLICY: &str = "\
 version: 1
@@ -25,13 +23,4 @@ network_policies:
 /// The same, with the middleware selecting another host.
 pub fn open_policy() -> String {
     CLOSED_POLICY.replace("include: [10.77.0.10]", "include: [10.77.0.11]")
-}
-
-pub fn valkey(lab: &Lab) -> Background {
-    let mut server = lab
-        .command(tools::installed("valkey/bin/valkey-server"))
-        .args(["--bind", "127.0.0.1", "--save", ""])
-        .start();
-    server.wait_for("Ready to accept");
-    server
 }

@@ -1,9 +1,7 @@
 //! Proofs reach middleware on another node through Valkey.
 
 use nix::sys::signal::Signal;
-use tenuo_tests::{Agent, Background, Caller, Lab, Run, Workload, tools};
-
-use super::valkey;
+use tenuo_tests::{Agent, Background, Caller, Lab, Run, Valkey, Workload, tools};
 
 const UNPROVEN: &str = "tenuo_path_unproven";
 
@@ -23,7 +21,7 @@ fn a_replica_follows_the_proofs_of_the_nodes_that_it_trusts() {
     let lab = Lab::new();
     let sandbox = Workload::with_veth().confined();
     sandbox.fence(&lab, "box", "");
-    let (caller, store) = (Caller::new(&lab, &["box"]), valkey(&lab));
+    let (caller, store) = (Caller::new(&lab, &["box"]), Valkey::on_loopback(&lab));
     let node = Agent::start(
         &lab,
         "[publish]\nredis_url = 'redis://127.0.0.1'\nallow_plaintext = true\npolicy = 'trust.json'",
@@ -43,7 +41,7 @@ fn a_replica_follows_the_proofs_of_the_nodes_that_it_trusts() {
 
     drop(store);
     caller.await_answer("box", UNPROVEN);
-    let _empty_store = valkey(&lab);
+    let _empty_store = Valkey::on_loopback(&lab);
     caller.await_answer("box", "allow");
 
     // A lease that the store keeps alive is no renewal.

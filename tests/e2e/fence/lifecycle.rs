@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use tenuo_agent::fence::{self, Fences, Request, Topology};
+use tenuo_agent::fence::{self, Fences, Plan, Topology};
 use tenuo_agent::sys::cgroup;
 use tenuo_agent::sys::netns::NetNs;
 use tenuo_tests::{Lab, Run, Wire, Workload, eventually};
@@ -92,7 +92,7 @@ fn a_workload_in_the_root_cgroup_gets_one_of_its_own() {
     let (root, pid) = (cgroup::mount_point().unwrap(), sandbox.pid());
     std::fs::write(root.join("cgroup.procs"), pid.to_string()).unwrap();
     sandbox.fence(&lab, "box", "");
-    let own = root.join(fence::locate::cgroup_of(pid).unwrap());
+    let own = root.join(tenuo_agent::sys::locate::cgroup_of(pid).unwrap());
     let answer = sandbox.probe.tries("udp 10.200.0.1:53");
     lab.agent("fence remove box").run().ok();
     assert_eq!(answer, "EPERM");
@@ -120,8 +120,8 @@ fn changing_the_programs_leaks_nothing() {
     let builds = [fence::OBJECT, [fence::OBJECT, &[0]].concat().leak()]
         .map(|object| Fences::open_with(&lab.pin_dir(), object).unwrap());
     let topology = Topology::Veth { proxy: Topology::DEFAULT_PROXY };
-    let request = Request { id: "box".parse().unwrap(), pid: sandbox.pid(), topology, host_side: None };
-    let mut fence = builds[0].add(&request).unwrap();
+    let plan = Plan::for_process("box".parse().unwrap(), sandbox.pid(), topology).unwrap();
+    let mut fence = builds[0].apply(plan, None).unwrap();
     sandbox.probe.does(&format!("repeat {}", stray_frame("eth0")));
     sandbox.probe.does("repeat udp 10.200.0.1:53");
 

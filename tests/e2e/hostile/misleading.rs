@@ -1,8 +1,8 @@
 //! Links, pids and names that stand for something else than root takes them for.
 
 use serde_json::{Value, json};
-use tenuo_agent::fence::locate;
 use tenuo_agent::sys::cgroup::OwnedCgroup;
+use tenuo_agent::sys::locate;
 use tenuo_tests::{Lab, Run, Workload, tools};
 
 use crate::agent::CLOSED_POLICY;

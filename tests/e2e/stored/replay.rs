@@ -138,7 +138,7 @@ pub struct Valkey {
 
 impl Valkey {
     pub fn start(lab: &Lab) -> Self {
-        Self { _server: crate::agent::valkey(lab) }
+        Self { _server: tenuo_tests::Valkey::on_loopback(lab) }
     }
 
     /// A node's keys, while its lease lasts.

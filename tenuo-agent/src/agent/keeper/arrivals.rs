@@ -7,8 +7,9 @@ use super::{Keeper, Serial};
 use crate::agent::sandbox::{Guarded, Sandbox, State};
 use crate::agent::{findings, links};
 use crate::discovery::{Change, Layout, Runtime, RuntimeState, Sighting, Target};
-use crate::fence::{self, Fence, Origin, Plan, Record, locate};
+use crate::fence::{self, Fence, Origin, Plan, Record};
 use crate::openshell::cli::full_name;
+use crate::sys::locate;
 use crate::text::{Printable, error_chain};
 
 const DORMANT_RETRY: Duration = Duration::from_secs(5);

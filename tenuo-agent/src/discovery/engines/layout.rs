@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use super::container::Container;
 use crate::discovery::{Layout, Target};
+use crate::fence::Topology;
 use crate::fence::links::{self, Reach};
-use crate::fence::{Topology, locate};
 use crate::sys::cgroup;
+use crate::sys::locate;
 use crate::sys::netns::NetNs;
 
 /// How OpenShell 0.0.x names the supervisor's end of the workload's veth.

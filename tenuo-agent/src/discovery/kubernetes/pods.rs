@@ -10,7 +10,8 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::cgroups::PodCgroups;
 use super::cluster::{Changed, Channel, Cluster, Pair, Workload};
 use crate::discovery::{Change, Key, Layout, Sighting, Target};
-use crate::fence::{Origin, Record, Topology, links, locate};
+use crate::fence::{Origin, Record, Topology, links};
+use crate::sys::locate;
 use crate::sys::netns::NetNs;
 
 /// A pod's first process joins its cgroup and then its namespace, and only the first step is an event.

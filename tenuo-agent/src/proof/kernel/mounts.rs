@@ -8,7 +8,7 @@ use std::path::{Path as FsPath, PathBuf};
 
 use super::processes::{is_gone, namespace};
 use super::{Path, Row};
-use crate::fence::locate;
+use crate::sys::locate;
 use crate::sys::mounts::{self, Mount};
 
 /// OpenShell's control channel.

@@ -18,7 +18,7 @@ pub fn too_many(what: &str, limit: usize) -> io::Error {
 /// The status of each thread of these processes, with the thread's id.
 pub fn threads(pids: &[u32]) -> io::Result<Vec<(u32, Status)>> {
     let mut all = Vec::new();
-    let ids = pids.iter().map(|&pid| crate::fence::locate::threads(pid));
+    let ids = pids.iter().map(|&pid| crate::sys::locate::threads(pid));
     for tid in ids.collect::<io::Result<Vec<_>>>()?.concat() {
         if all.len() == MAX_THREADS {
             return Err(too_many("threads", MAX_THREADS));

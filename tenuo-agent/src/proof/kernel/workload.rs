@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::processes::{self, MAX_DESCRIPTORS, name, namespace, process};
 use super::{Path, Row, mounts};
-use crate::fence::{Fence, Origin, Topology, locate};
+use crate::fence::{Fence, Origin, Topology};
 use crate::proof::Verdict;
+use crate::sys::locate;
 use crate::sys::socket;
 use crate::text::Printable;
 

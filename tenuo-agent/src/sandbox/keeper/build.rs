@@ -65,13 +65,8 @@ pub(super) fn build(plan: Plan) -> Result<Built> {
     let proxy = Child(proxy);
     network::connect(&supervisor, &workload).step("set up the sandbox's network")?;
     let callers = Callers::new(&workload, cgroup.path(), pid).step("open a sock_diag socket")?;
-    let request = fence::Request {
-        id: spec.id.clone(),
-        pid,
-        topology: Topology::Veth { proxy: PROXY },
-        host_side: Some(&supervisor),
-    };
-    let fence = match fences.add(&request) {
+    let request = fence::Plan::for_process(spec.id.clone(), pid, Topology::Veth { proxy: PROXY });
+    let fence = match request.and_then(|it| fences.apply(it, Some(&supervisor))) {
         Ok(fence) => Fenced { fences, fence: Some(fence), log: Log::open(state_dir) },
         Err(error) => from_init.started::<()>("init").and(Err(error).step("fence the sandbox"))?,
     };

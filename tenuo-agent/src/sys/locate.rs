@@ -11,8 +11,7 @@ use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
 use procfs::process::Process;
 
-use super::names_in;
-use crate::sys::netns::NetNs;
+use super::netns::NetNs;
 
 /// The namespace with this cookie. Its inode number only shortens the search.
 pub fn by_cookie(cookie: u64, inode: u64, near: u32) -> Option<NetNs> {
@@ -93,6 +92,11 @@ pub fn open_namespace(path: PathBuf) -> Option<NetNs> {
 
 pub fn fd_path(fd: &impl std::os::fd::AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
+}
+
+/// The names in a folder; none if it is missing.
+pub fn names_in(dir: &Path) -> impl Iterator<Item = String> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 /// As [`try_pids`], for callers to whom a failure means the same as no process.
