@@ -1,4 +1,6 @@
-//! Keeps a sandbox's slow checks, and its floods, off the threads that answer the others.
+//! Holds back a sandbox that is slow to check or over its rate.
+//!
+//! Each connection has a thread, but several sandboxes may come to share one.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
@@ -10,36 +12,35 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::SLOW_CALL;
 
-/// A slow check keeps its sandbox aside for this many times as long as it took, so the shared threads
-/// lose at most that share of their time to it.
+/// A slow check counts against its sandbox for this many times as long as it took.
 const PENALTY: u32 = 1000;
-/// A sandbox that is over its rate gets one answer in this time.
-const PACE: Duration = Duration::from_millis(1);
+/// Shorter checks stay on their thread. Beside it they would let one sandbox keep two cores busy.
+const LONG_CHECK: Duration = Duration::from_millis(50);
 
-/// While a sandbox is aside, its requests are checked one at a time, on a thread of their own.
 #[derive(Default)]
 pub struct Lane {
-    aside_until: AtomicU64,
+    /// Until then its requests are checked one at a time, and the thread's other work goes between them.
+    slow_until: AtomicU64,
+    /// Until then each check has the thread hand its other work on.
+    long_until: AtomicU64,
     turn: Arc<Mutex<()>>,
 }
 
-/// The right to run one check aside.
-pub struct Turn {
-    _held: OwnedMutexGuard<()>,
-    is_paced: bool,
-}
+/// The right to run one check.
+pub type Turn = OwnedMutexGuard<()>;
 
 impl Lane {
-    /// `None` if the request need not wait.
-    pub fn queue(&self, is_over_rate: bool, at: Instant) -> Option<impl Future<Output = Turn> + use<>> {
+    /// `None` if the request need not wait. One that has a `pause` holds its turn for that long first.
+    pub fn queue(&self, pause: Option<Duration>, at: Instant) -> Option<impl Future<Output = Turn> + use<>> {
         let turn =
-            (is_over_rate || micros(at) < self.aside_until.load(Relaxed)).then(|| self.turn.clone())?;
+            (pause.is_some() || micros(at) < self.slow_until.load(Relaxed)).then(|| self.turn.clone())?;
         Some(async move {
-            let held = turn.lock_owned().await;
-            if is_over_rate {
-                tokio::time::sleep(PACE).await;
+            let turn = turn.lock_owned().await;
+            match pause {
+                Some(pause) => tokio::time::sleep(pause).await,
+                None => tokio::task::yield_now().await,
             }
-            Turn { _held: held, is_paced: is_over_rate }
+            turn
         })
     }
 
@@ -52,12 +53,14 @@ impl Lane {
             let elapsed = started.elapsed();
             (result, if elapsed < SLOW_CALL { elapsed } else { cpu().saturating_sub(before) })
         };
-        let has_threads = || Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread;
-        let is_slow = |turn: &Turn| !turn.is_paced || micros(Instant::now()) < self.aside_until.load(Relaxed);
-        let is_aside = turn.as_ref().is_some_and(is_slow) && has_threads();
-        let (result, took) = if is_aside { tokio::task::block_in_place(timed) } else { timed() };
-        if took >= SLOW_CALL {
-            self.aside_until.fetch_max(micros(Instant::now() + took * PENALTY), Relaxed);
+        let is_long = turn.is_some()
+            && micros(Instant::now()) < self.long_until.load(Relaxed)
+            && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread;
+        let (result, took) = if is_long { tokio::task::block_in_place(timed) } else { timed() };
+        for (least, until) in [(SLOW_CALL, &self.slow_until), (LONG_CHECK, &self.long_until)] {
+            if took >= least {
+                until.fetch_max(micros(Instant::now() + took * PENALTY), Relaxed);
+            }
         }
         (result, took)
     }
@@ -72,13 +75,34 @@ fn micros(at: Instant) -> u64 {
 mod tests {
     use super::*;
 
+    /// A lane whose last check took at least this long.
+    fn after_a_check_of(least: Duration) -> Lane {
+        let (lane, mut rounds) = (Lane::default(), 1000);
+        assert!(lane.queue(None, Instant::now()).is_none());
+        while lane.run(None, || (0..rounds).for_each(|it| drop(std::hint::black_box(vec![it])))).1 < least {
+            rounds *= 2;
+        }
+        lane
+    }
+
+    #[tokio::test]
+    async fn after_a_slow_check_other_work_goes_between_the_next_ones() {
+        let start = Instant::now();
+        let (lane, order) = (after_a_check_of(SLOW_CALL), Arc::new(parking_lot::Mutex::new(String::new())));
+        let check = async || {
+            let (turn, other) = (lane.queue(None, start).unwrap().await, order.clone());
+            lane.run(Some(turn), || order.lock().push('c'));
+            tokio::spawn(async move { other.lock().push('o') });
+        };
+        tokio::join!(check(), check(), check());
+        assert_eq!(*order.lock(), "cococ");
+    }
+
     #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-    async fn after_a_slow_check_the_next_leaves_the_only_worker_to_others() {
-        let (lane, start) = (Lane::default(), Instant::now());
-        assert!(lane.queue(false, start).is_none());
-        let burn = || (0..100_000).for_each(|it| drop(std::hint::black_box(vec![it])));
-        while lane.run(None, burn).1 < SLOW_CALL {}
-        let turn = lane.queue(false, start).unwrap().await;
+    async fn after_a_long_check_the_next_leaves_the_only_worker_to_others() {
+        let start = Instant::now();
+        let lane = after_a_check_of(LONG_CHECK);
+        let turn = lane.queue(None, start).unwrap().await;
         assert!(lane.turn.try_lock().is_err());
 
         let wait_for_another_task = || {

@@ -50,6 +50,32 @@ fn request<'a>(host: &'a str, body: &'a [u8]) -> Request<'a> {
     Request { sandbox_id: "a", method: "POST", host, port: 1, path: "/", headers, body, ..Request::default() }
 }
 
+/// How many requests with this body the rate admits in the instant `at`.
+fn admitted(authority: &Authority, body: &[u8], at: Instant) -> usize {
+    let (request, policy) = (request("mcp", body), authority.policy.current());
+    let sandbox = policy.sandbox(&"a".parse().unwrap());
+    let is_admitted = |_: &usize| {
+        let mut record = Decision::begin(&request, Passage::Ungated, unix_now());
+        let checked = authority.check(&request, &policy, sandbox, at, &mut record, &mut Evidence::default());
+        checked.err().is_none_or(|denial| denial.reason != Reason::RateLimited)
+    };
+    (0..100).take_while(is_admitted).count()
+}
+
+#[tokio::test]
+async fn large_bodies_use_up_the_rate_limit_sooner_and_a_new_policy_gives_none_of_it_back() {
+    let dir = tempfile::tempdir().unwrap();
+    let (authority, at) = (authority(&dir, Gating::Off).await, Instant::now() + Duration::from_secs(3600));
+    assert_eq!(admitted(&authority, &[b' '; 36 << 10], at), 5);
+
+    let path = dir.path().join("policy.json");
+    std::fs::write(&path, std::fs::read_to_string(&path).unwrap().replacen('{', r#"{"version":2,"#, 1))
+        .unwrap();
+    authority.policy.reload().unwrap();
+    assert_eq!((authority.gauges().policy_version, admitted(&authority, b" ", at)), (2, 0));
+    assert_eq!(admitted(&authority, b" ", at + Duration::from_secs(60)), 50);
+}
+
 /// How many calls with `x` = "a" are cleared in one instant, and why the next is not.
 async fn burst(constraint: Constraint) -> (usize, Reason) {
     let dir = tempfile::tempdir().unwrap();

@@ -58,6 +58,10 @@ const SLOW_CALL: Duration = Duration::from_micros(500);
 const CALLS_PER_APPROVAL: u64 = 20;
 /// And once more for each such part of its chain, which its receipt repeats in hex.
 const CHAIN_BYTES_PER_CALL: usize = 1 << 10;
+/// And once more for each such part of its body, which takes time to read whatever it holds.
+const BODY_BYTES_PER_CALL: usize = 4 << 10;
+/// A sandbox that is over its rate waits this long for each call that its request's size counts as.
+const PACE: Duration = Duration::from_millis(1);
 
 #[derive(Clone)]
 pub struct Settings {
@@ -174,7 +178,10 @@ impl Authority {
     /// Waits behind the sandbox's other requests, if it has been slow or is over its rate.
     async fn turn(&self, request: &Request<'_>) -> Option<Turn> {
         let (id, now) = (request.sandbox_id.parse().ok()?, Instant::now());
-        let queue = |sandbox: &Sandbox| sandbox.lane.queue(self.rate.is_over(&sandbox.meter, now), now);
+        let pause = PACE * (1 + request.body.len() / BODY_BYTES_PER_CALL) as u32;
+        let queue = |sandbox: &Sandbox| {
+            sandbox.lane.queue(self.rate.is_over(&sandbox.meter, now).then_some(pause), now)
+        };
         let queue = self.policy.current().sandbox(&id).and_then(queue)?;
         Some(queue.await)
     }
@@ -264,6 +271,7 @@ impl Authority {
                 "the sandbox is over its rate limit",
             ));
         }
+        self.rate.surcharge(&sandbox.meter, (request.body.len() / BODY_BYTES_PER_CALL) as u64);
         let trust = Trust { sandbox, max_lifetime_secs: policy.max_warrant_lifetime_secs, now: record.time };
         let authorized = screen::screen(&sandbox.entry, request, record).and_then(|call| {
             call.map(|call| Ok((self.authorize(&call, trust, evidence)?, call))).transpose()

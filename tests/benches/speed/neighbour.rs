@@ -1,6 +1,6 @@
 //! One sandbox's p99, while another sends each kind of hostile input as fast as it is answered.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::process::Command;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -19,6 +19,8 @@ const CALLERS: usize = 32;
 const CALLS: usize = 400;
 /// The neighbour stays well within its rate, and its calls meet every phase of the other's.
 const PAUSE: Duration = Duration::from_millis(1);
+/// Time enough to make the fresh requests that one round sends.
+const MAKING: Duration = Duration::from_secs(1);
 
 pub fn beside_hostile_input(lab: &Lab, options: &Options) {
     let kinds: Vec<_> = INPUTS.iter().map(Some).chain([None]).collect();
@@ -91,14 +93,16 @@ async fn flood(
         let serial = serial.replace(serial.get() + 1);
         hostile.evaluation(input.map_or_else(|| vec![b' '; 256 << 10], |input| (input.make)(holder, serial)))
     };
-    let repeated = make();
+    // Made meanwhile, fresh ones would compete with the neighbour's client, which is not the middleware's doing.
+    let (start, is_fresh) = (Instant::now(), input.is_some_and(|input| input.is_fresh));
+    let made = std::iter::from_fn(|| (is_fresh && start.elapsed() < MAKING).then(make));
+    let (made, repeated) = (RefCell::new(made.collect::<Vec<_>>()), make());
+    let next = || if is_fresh { made.borrow_mut().pop().unwrap_or_else(make) } else { repeated.clone() };
     let caller = |_| async {
         loop {
             match input {
                 // Past the time for its turn, a request gets an error and no answer.
-                Some(input) => {
-                    drop(hostile.ask(if input.is_fresh { make() } else { repeated.clone() }).await)
-                }
+                Some(_) => drop(hostile.ask(next()).await),
                 None => drop(tokio::join!(hostile.stall(repeated.clone()), async { started.send(()) })),
             }
             let _ = started.send(());

@@ -125,7 +125,8 @@ impl LivePolicy {
     fn replace(&self, state: &mut Reloading) -> Result<(), PolicyError> {
         let file = PolicyFile::read(&self.source.path)?;
         if file.digest != self.current().digest {
-            let policy = self.source.admit(&file, self.sees_results)?;
+            let mut policy = self.source.admit(&file, self.sees_results)?;
+            policy.take_over_from(&self.current());
             state.floors = floors::raise(Some(&state.floors), &self.floors_path, &policy, false)?;
             state.floors_saved = false;
             let (version, sandboxes) = (policy.version, policy.sandboxes().len());

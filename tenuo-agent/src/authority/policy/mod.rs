@@ -73,8 +73,8 @@ pub struct Sandbox {
     pub roots_digest: [u8; 32],
     /// The sandbox's own list, if any, and then those at the top level that its roots signed.
     pub lists: Vec<Arc<RevocationList>>,
-    pub(super) meter: Meter,
-    pub(super) lane: Lane,
+    pub(super) meter: Arc<Meter>,
+    pub(super) lane: Arc<Lane>,
 }
 
 impl Sandbox {
@@ -122,7 +122,7 @@ impl Policy {
             let roots_digest = tenuo::trusted_roots_digest(&roots);
             sandboxes.insert(
                 id,
-                Sandbox { entry, roots_digest, lists, meter: Meter::default(), lane: Lane::default() },
+                Sandbox { entry, roots_digest, lists, meter: Arc::default(), lane: Arc::default() },
             );
         }
         Ok(Self {
@@ -134,6 +134,15 @@ impl Policy {
             sandboxes,
             lists: shared,
         })
+    }
+
+    /// Has each sandbox that stays go on with what it has used of its share.
+    fn take_over_from(&mut self, old: &Self) {
+        for (id, sandbox) in &mut self.sandboxes {
+            if let Some(old) = old.sandbox(id) {
+                (sandbox.meter, sandbox.lane) = (old.meter.clone(), old.lane.clone());
+            }
+        }
     }
 
     pub fn sandbox(&self, id: &SandboxId) -> Option<&Sandbox> {
