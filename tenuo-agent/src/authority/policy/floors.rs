@@ -85,11 +85,13 @@ pub fn raise(
     Ok(Floors { policy: offered, lists: lists.collect() })
 }
 
-/// Whether a sandbox that had this issuer's list still trusts the issuer, and now has no list in its place.
+/// Whether a sandbox that had this issuer's list still trusts the issuer, and now has no list of it in its place.
 fn is_needed(policy: &Policy, scope: Option<&SandboxId>, issuer: &str) -> bool {
     let Ok(issuer) = keys::parse_public(issuer) else { return false };
     match scope {
-        Some(id) => policy.sandbox(id).is_some_and(|it| it.trusts(&issuer) && it.lists.is_empty()),
+        Some(id) => policy
+            .sandbox(id)
+            .is_some_and(|it| it.trusts(&issuer) && it.lists.iter().all(|list| *list.issuer() != issuer)),
         None => policy.sandboxes().any(|(_, sandbox)| sandbox.trusts(&issuer)),
     }
 }

@@ -70,3 +70,30 @@ fn a_destination_matches_only_itself() {
         assert!(!exact.matches(host, port, path));
     }
 }
+
+#[test]
+fn only_the_same_issuers_list_may_take_the_place_of_a_sandboxs_own() {
+    use serde_json::{Value, json};
+    let [issuer, other] = [1, 2].map(|byte| tenuo::SigningKey::from_bytes(&[byte; 32]));
+    let list = |key| {
+        let list = tenuo::SignedRevocationList::builder().version(1).build(key).unwrap();
+        json!({"signed_list_base64": list.to_base64().unwrap()})
+    };
+    let policy = |version: u64, own: Value, shared: Value| {
+        let entry = json!({
+            "trusted_roots": ([&issuer, &other].map(|key| crate::keys::to_hex(&key.public_key()))),
+            "destinations": [{"host": "mcp", "port": 1, "path": "/", "tools": ["*"]}],
+            "revocation": own,
+        });
+        let text = json!({"version": version, "max_warrant_lifetime_secs": 60, "sandboxes": {"a": entry}, "revocations": [shared]});
+        PolicyFile::new(Path::new("policy.json"), text.to_string().into())
+            .policy(crate::clock::unix_now())
+            .unwrap()
+    };
+    let drop_own_beside = |signer| {
+        let old = floors::raise(None, Path::new(""), &policy(1, list(&issuer), list(signer)), false).unwrap();
+        floors::raise(Some(&old), Path::new(""), &policy(2, Value::Null, list(signer)), false)
+    };
+    assert!(drop_own_beside(&issuer).is_ok());
+    assert!(matches!(drop_own_beside(&other), Err(PolicyError::ListDropped(_))));
+}
