@@ -1,5 +1,6 @@
 //! Decides one request: policy, warrant, approvals, replay, revocation and receipt. It knows no transport.
 
+mod awaited;
 mod cache;
 mod chain;
 mod compiled;
@@ -33,6 +34,7 @@ use crate::mcp::ToolCall;
 use crate::receipts::{self, ReceiptError, Receipts};
 use crate::text::error_chain;
 use crate::valkey::ValkeySettings;
+use awaited::Awaited;
 use chain::{ChainCache, Trust};
 use decision::Evidence;
 pub use decision::{Decision, Outcome, Request, Verdict};
@@ -44,7 +46,6 @@ use rate::Rate;
 pub use reason::{Denial, Reason};
 pub use replay::DEFAULT_KEY_PREFIX;
 use replay::{Claim, Kind, ReplayError, ReplayStore, Spending};
-use results::Awaited;
 pub use results::{Ending, ResponseHead, ResultWatch, Watching};
 pub use screen::MAX_BODY_BYTES;
 use warrant::{Grant, Verifier};
@@ -161,7 +162,7 @@ impl Authority {
             replay: ReplayStore::open(&settings.state_dir, settings.valkey.as_ref(), unix_now()).await?,
             replay_works: AtomicBool::new(true),
             evaluates_results: settings.evaluate_results,
-            awaited: Awaited::new(),
+            awaited: Awaited::default(),
         })
     }
 

@@ -1,20 +1,13 @@
 //! Follows the response to an allowed call: holds it to the sandbox's size limit, and signs for it.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use super::{Authority, Decision, Outcome, Reason};
 use crate::clock::unix_now;
 use crate::receipts::{BodyMode, Delivery, ResultPayload};
 use crate::sandbox_id::SandboxId;
-
-/// A request is remembered for at least this long, or until this many later ones wait.
-const GENERATION: Duration = Duration::from_secs(600);
-const GENERATION_SIZE: usize = 32_768;
 
 /// The head of a response.
 #[derive(Clone, Copy, Debug)]
@@ -62,7 +55,7 @@ impl Authority {
         let Ok(id) = head.sandbox_id.parse::<SandboxId>() else { return Watching::Skip };
         let limit =
             self.policy.current().sandbox(&id).and_then(|it| it.entry.max_result_bytes).map(u64::from);
-        let call = self.awaited.take(id, head.request_id);
+        let call = self.awaited.take(&id, head.request_id);
         // An unknown POST may have been a tool call, so the limit holds for it too.
         let is_result = call
             .as_ref()
@@ -133,48 +126,5 @@ impl ResultWatch {
             })
         });
         Ending { delivery, reason, receipt_failed: matches!(written, Some(Err(_))) }
-    }
-}
-
-/// The forwarded requests whose responses have not come yet.
-pub(super) struct Awaited(Mutex<Generations>);
-
-struct Generations {
-    new: HashMap<(SandboxId, String), Decision>,
-    old: HashMap<(SandboxId, String), Decision>,
-    started: Instant,
-    evicted: u64,
-}
-
-impl Awaited {
-    pub fn new() -> Self {
-        Self(Mutex::new(Generations {
-            new: HashMap::new(),
-            old: HashMap::new(),
-            started: Instant::now(),
-            evicted: 0,
-        }))
-    }
-
-    pub fn insert(&self, decision: &Decision) {
-        let Some(sandbox) = decision.sandbox.clone() else { return };
-        let mut all = self.0.lock();
-        let full = all.new.len() >= GENERATION_SIZE;
-        if full || all.started.elapsed() > GENERATION {
-            all.evicted += if full { all.old.len() as u64 } else { 0 };
-            all.old = std::mem::take(&mut all.new);
-            all.started = Instant::now();
-        }
-        all.new.insert((sandbox, decision.request_id.clone()), decision.clone());
-    }
-
-    fn take(&self, sandbox: SandboxId, request_id: &str) -> Option<Decision> {
-        let key = (sandbox, request_id.to_owned());
-        let mut all = self.0.lock();
-        all.new.remove(&key).or_else(|| all.old.remove(&key))
-    }
-
-    pub fn evicted(&self) -> u64 {
-        self.0.lock().evicted
     }
 }

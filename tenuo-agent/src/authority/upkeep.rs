@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
@@ -53,7 +53,11 @@ impl Authority {
         loop {
             sleep(SWEEP).await;
             let this = self.clone();
-            let _ = spawn_blocking(move || this.verifier.sweep()).await;
+            let sweep = move || {
+                this.verifier.sweep();
+                this.awaited.sweep(Instant::now());
+            };
+            let _ = spawn_blocking(sweep).await;
         }
     }
 
