@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use serde_json::json;
+use tenuo::approval::{ApprovalPayload, SignedApproval, compute_request_hash};
 use tenuo::constraints::{All, Any, Constraint, ConstraintSet, Exact, Not, RegexConstraint};
 use tenuo::{SigningKey, Warrant, meta_envelope};
 
@@ -34,20 +35,29 @@ fn any(count: usize, part: Constraint) -> Constraint {
     Any::new(vec![part; count]).into()
 }
 
-async fn authority(dir: &tempfile::TempDir, gating: Gating) -> Authority {
+fn settings(dir: &tempfile::TempDir) -> Settings {
     let policy = json!({"max_warrant_lifetime_secs": 600, "sandboxes": {"a": {
         "trusted_roots": [keys::to_hex(&key().public_key())],
         "destinations": [{"host": "mcp", "port": 1, "path": "/", "tools": ["*"]}],
     }}});
     let path = dir.path().join("policy.json");
     std::fs::write(&path, policy.to_string()).unwrap();
-    let settings = Settings::new(path, dir.path().join("state"));
-    Authority::open(Settings { gating, calls_per_sec: 10.try_into().ok(), ..settings }).await.unwrap()
+    Settings::new(path, dir.path().join("state"))
+}
+
+async fn authority(dir: &tempfile::TempDir, gating: Gating) -> Authority {
+    Authority::open(Settings { gating, calls_per_sec: 10.try_into().ok(), ..settings(dir) }).await.unwrap()
 }
 
 fn request<'a>(host: &'a str, body: &'a [u8]) -> Request<'a> {
     let headers = vec![("content-type", "application/json")];
     Request { sandbox_id: "a", method: "POST", host, port: 1, path: "/", headers, body, ..Request::default() }
+}
+
+fn signed(chain: &[Warrant], arguments: &serde_json::Value, approvals: &[SignedApproval]) -> String {
+    let meta = meta_envelope::sign_meta(chain, &key(), "t", &arguments.to_string(), unix_now(), approvals);
+    let params = json!({"name": "t", "arguments": arguments, "_meta": {"tenuo": meta.unwrap().to_json()}});
+    json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}).to_string()
 }
 
 /// How many requests with this body the rate admits in the instant `at`.
@@ -80,10 +90,7 @@ async fn large_bodies_use_up_the_rate_limit_sooner_and_a_new_policy_gives_none_o
 async fn burst(constraint: Constraint) -> (usize, Reason) {
     let dir = tempfile::tempdir().unwrap();
     let (authority, chain) = (authority(&dir, Gating::Off).await, [warrant(constraint)]);
-    let (now, arguments) = (unix_now(), json!({"x": "a"}));
-    let meta = meta_envelope::sign_meta(&chain, &key(), "t", &arguments.to_string(), now, &[]).unwrap();
-    let params = json!({"name": "t", "arguments": arguments, "_meta": {"tenuo": meta.to_json()}});
-    let body = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}).to_string();
+    let (now, body) = (unix_now(), signed(&chain, &json!({"x": "a"}), &[]));
     let (request, policy) = (request("mcp", body.as_bytes()), authority.policy.current());
     // No time passes since an instant that is yet to come, so a slow machine is charged nothing.
     let at = Instant::now() + Duration::from_secs(3600);
@@ -126,4 +133,47 @@ async fn a_proof_covers_each_spelling_that_the_destination_matches() {
         source.renew();
         assert_eq!(authority.passage(&request(host, b"")).await, expected, "{host}");
     }
+}
+
+/// How many of ten calls are allowed in 1 MiB, if each has an approval by its own holder for these days.
+async fn self_approved(days: u64) -> usize {
+    let (dir, mut gates, now) = (tempfile::tempdir().unwrap(), tenuo::ApprovalGateMap::new(), unix_now());
+    let limits =
+        Settings { calls_per_sec: None, receipt_bytes_per_day: (1 << 20).try_into().ok(), ..settings(&dir) };
+    let authority = Authority::open(limits).await.unwrap();
+    gates.insert("t".into(), tenuo::ToolApprovalGate::whole_tool());
+    let gated = Warrant::builder()
+        .capability("t", ConstraintSet::new())
+        .required_approvers(vec![key().public_key()])
+        .extension(tenuo::APPROVAL_GATE_EXTENSION_KEY, tenuo::encode_approval_gate_map(&gates).unwrap());
+    let chain = [gated.holder(key().public_key()).ttl(Duration::from_secs(600)).build(&key()).unwrap()];
+    let mut allowed = 0;
+    for number in 0..10 {
+        let arguments = json!({ "x": number });
+        let decoded = meta_envelope::args_from_json(&arguments.to_string()).unwrap();
+        let payload = ApprovalPayload {
+            version: 1,
+            request_hash: compute_request_hash(
+                &chain[0].id().to_string(),
+                "t",
+                &decoded,
+                Some(&key().public_key()),
+            ),
+            nonce: [number; 16],
+            external_id: "itself".into(),
+            approved_at: now.cast_unsigned(),
+            expires_at: now.cast_unsigned() + days * 24 * 3600 - 60,
+            extensions: None,
+        };
+        let body = signed(&chain, &arguments, &[SignedApproval::create(payload, &key())]);
+        let decision = authority.decide(&request("mcp", body.as_bytes())).await.decision;
+        assert!(decision.denial().is_none_or(|denial| denial.reason == Reason::RateLimited), "{decision:?}");
+        allowed += usize::from(decision.denial().is_none());
+    }
+    allowed
+}
+
+#[tokio::test]
+async fn approvals_that_must_be_kept_long_use_up_the_allowance_sooner() {
+    assert_eq!([self_approved(1).await, self_approved(90).await], [10, 3]);
 }

@@ -63,6 +63,9 @@ const CHAIN_BYTES_PER_CALL: usize = 1 << 10;
 const BODY_BYTES_PER_CALL: usize = 4 << 10;
 /// A sandbox that is over its rate waits this long for each call that its request's size counts as.
 const PACE: Duration = Duration::from_millis(1);
+/// What a spent approval takes of its sandbox's allowance for each day that it is kept. A holder can gate
+/// and approve its own calls, and would otherwise fill the replay store.
+const BYTES_PER_APPROVAL_DAY: u64 = 4 << 10;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -235,7 +238,12 @@ impl Authority {
             Ok(None) => Outcome::Passed,
             Ok(Some(cleared)) => {
                 body = cleared.body;
-                self.spend(cleared.claims, now).await.map_or_else(Outcome::Denied, |()| Outcome::Allowed)
+                let days: u64 = cleared.claims.iter().map(|claim| claim.days_kept(now)).sum();
+                let spent = self.spend(cleared.claims, now).await;
+                if spent.is_ok() && days > 0 {
+                    self.receipts.charge(decision.sandbox.as_ref(), days * BYTES_PER_APPROVAL_DAY);
+                }
+                spent.map_or_else(Outcome::Denied, |()| Outcome::Allowed)
             }
             Err(denial) => Outcome::Denied(denial),
         };

@@ -12,8 +12,6 @@ use crate::sandbox_id::SandboxId;
 /// An account holds this many bytes of log, and fills from empty in `REFILL`.
 const BYTES: u64 = 1 << 20;
 const REFILL: Duration = Duration::from_secs(3600);
-/// About what a receipt holds besides its chain and label.
-const FIXED_BYTES: usize = 400;
 
 pub const DEFAULT_MIB_PER_DAY: u64 = 1024;
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -34,11 +32,11 @@ impl Budgets {
         self.full_at.lock().get(&account.cloned()).is_none_or(|full| *full < Instant::now() + REFILL)
     }
 
-    pub fn charge(&self, account: Option<&SandboxId>, variable_bytes: usize) {
+    pub fn charge(&self, account: Option<&SandboxId>, bytes: u64) {
         let now = Instant::now();
         let mut accounts = self.full_at.lock();
         let full = accounts.entry(account.cloned()).or_insert(now);
-        *full = now.max(*full) + REFILL.mul_f64(line_bytes(variable_bytes) as f64 / BYTES as f64);
+        *full = now.max(*full) + REFILL.mul_f64(bytes as f64 / BYTES as f64);
     }
 
     pub fn count(&self, account: Option<&SandboxId>, reason: &'static str, denials: u64) {
@@ -72,11 +70,11 @@ impl Allowances {
         self.used.lock().0.get(sandbox).is_none_or(|used| *used < self.limit.load(Relaxed))
     }
 
-    pub fn charge(&self, sandbox: &SandboxId, variable_bytes: usize) {
+    pub fn charge(&self, sandbox: &SandboxId, bytes: u64) {
         let (used, _) = &mut *self.used.lock();
         match used.get_mut(sandbox) {
-            Some(used) => *used += line_bytes(variable_bytes),
-            None => drop(used.insert(sandbox.clone(), line_bytes(variable_bytes))),
+            Some(used) => *used += bytes,
+            None => drop(used.insert(sandbox.clone(), bytes)),
         }
     }
 
@@ -93,10 +91,6 @@ impl Allowances {
     }
 }
 
-fn line_bytes(variable_bytes: usize) -> u64 {
-    2 * (variable_bytes + FIXED_BYTES) as u64
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -107,7 +101,7 @@ mod tests {
         let (flood, other) = ("flood".parse().unwrap(), "other".parse().unwrap());
         let kib_written = |free: u64, days| {
             allowances.refill(free << 20, start + DAY.mul_f64(days));
-            let write = || allowances.has_room(&flood).then(|| allowances.charge(&flood, 512 - FIXED_BYTES));
+            let write = || allowances.has_room(&flood).then(|| allowances.charge(&flood, 1024));
             std::iter::from_fn(write).count()
         };
         assert_eq!(

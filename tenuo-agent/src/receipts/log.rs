@@ -1,7 +1,7 @@
 //! The writer of one hash chain: it appends, syncs, rotates, and resumes after a crash.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -47,6 +47,9 @@ struct Head {
 struct Upkeep {
     synced: Head,
     checkpointed: Head,
+    /// So much of the file is known to be on disk.
+    synced_bytes: u64,
+    has_sync_failed: bool,
 }
 
 impl Log {
@@ -78,8 +81,8 @@ impl Log {
         })
     }
 
-    /// Hands the entry to the kernel, so that it outlives this process, and gives its hash.
-    pub fn append(&self, payload: Payload, mut label: Label) -> Result<Hash, ReceiptError> {
+    /// Hands the entry to the kernel, so that it outlives this process, and gives its hash and its bytes.
+    pub fn append(&self, payload: Payload, mut label: Label) -> Result<(Hash, u64), ReceiptError> {
         let mut tail = self.tail.lock();
         if tail.unsound {
             return Err(ReceiptError::Unsound(self.path.clone()));
@@ -92,7 +95,7 @@ impl Log {
         tail.failed = written.is_err();
         written.map_err(write_error(&self.path))?;
         tail.head = Head { sequence, hash: Some(hash) };
-        Ok(hash)
+        Ok((hash, line.len() as u64))
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -131,12 +134,15 @@ impl Log {
             }
             (tail.file.clone(), tail.head)
         };
-        if head != upkeep.synced {
-            file.sync_data()?;
-            upkeep.synced = head;
-        }
         let open = file.metadata()?;
         let in_place = fs::metadata(&self.path).is_ok_and(|named| named.ino() == open.ino());
+        if head != upkeep.synced {
+            if std::mem::replace(&mut upkeep.has_sync_failed, true) && in_place {
+                write_again(&self.path, upkeep.synced_bytes)?;
+            }
+            file.sync_data()?;
+            (upkeep.synced, upkeep.synced_bytes, upkeep.has_sync_failed) = (head, open.len(), false);
+        }
         if in_place && open.len() < self.segment_bytes {
             return Ok(());
         }
@@ -147,10 +153,23 @@ impl Log {
                 fs::rename(&self.path, files::segment(&self.path, tail.head.sequence))?;
             }
             tail.file = Arc::new(open_to_append(&self.path)?);
+            upkeep.synced_bytes = 0;
         }
         file.sync_data()?;
         File::open(folder_of(&self.path))?.sync_all()
     }
+}
+
+/// Linux reports a failure to write a page once, and then counts the page as written.
+fn write_again(path: &Path, from: u64) -> io::Result<()> {
+    let (mut reader, mut writer) = (File::open(path)?, File::options().write(true).open(path)?);
+    reader.seek(SeekFrom::Start(from))?;
+    writer.seek(SeekFrom::Start(from))?;
+    let mut block = vec![0; 1 << 16];
+    while let read @ 1.. = reader.read(&mut block)? {
+        writer.write_all(&block[..read])?;
+    }
+    Ok(())
 }
 
 /// Mends the end of the log, and gives its last entry.
@@ -218,4 +237,30 @@ fn keep_unmet_checkpoint(log: &Path, head: Head) -> Result<(), ReceiptError> {
         fs::rename(&path, &kept).map_err(write_error(&kept))?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::UNIX_EPOCH;
+
+    use tenuo::receipt::ReceiptPayload;
+
+    use super::*;
+
+    #[test]
+    fn what_a_failed_sync_may_have_lost_is_written_again_unchanged() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("x.jsonl");
+        let log = Log::open(&path, &SigningKey::generate()).unwrap();
+        for has_failed in [false, true, false] {
+            let payload = ReceiptPayload::allow(vec![0x80], "tool:a", 0, "1", [0; 64]);
+            log.append(Payload::Decision(payload), Label::default()).unwrap();
+            log.upkeep.lock().has_sync_failed |= has_failed;
+            let (file, before) = (File::open(&path).unwrap(), fs::read(&path).unwrap());
+            file.set_modified(UNIX_EPOCH).unwrap();
+            log.sync().unwrap();
+            assert_eq!(file.metadata().unwrap().modified().unwrap() > UNIX_EPOCH, has_failed);
+            assert_eq!(fs::read(&path).unwrap(), before);
+        }
+    }
 }

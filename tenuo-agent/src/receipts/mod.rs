@@ -108,6 +108,13 @@ impl Receipts {
         self.allowances.as_ref().is_none_or(|allowances| allowances.has_room(sandbox))
     }
 
+    /// Takes bytes from the sandbox's allowance.
+    pub fn charge(&self, sandbox: Option<&SandboxId>, bytes: u64) {
+        if let Some((allowances, sandbox)) = self.allowances.as_ref().zip(sandbox) {
+            allowances.charge(sandbox, bytes);
+        }
+    }
+
     /// The room on the log's disk, a second ago at most.
     pub fn free_bytes(&self) -> u64 {
         self.free_bytes.load(Relaxed)
@@ -119,7 +126,7 @@ impl Receipts {
 
     /// Writes a receipt, and gives its hash.
     pub fn write(&self, payload: ReceiptPayload, label: Label) -> Result<Hash, ReceiptError> {
-        self.decisions.append(Payload::Decision(payload), label)
+        Ok(self.decisions.append(Payload::Decision(payload), label)?.0)
     }
 
     /// Writes an allowed call's receipt, from its sandbox's allowance.
@@ -129,12 +136,8 @@ impl Receipts {
         payload: ReceiptPayload,
         label: Label,
     ) -> Result<Hash, ReceiptError> {
-        let variable_bytes =
-            payload.warrant_chain.len() + payload.request_id.len() + payload.action.len() + label.len();
-        let hash = self.write(payload, label)?;
-        if let Some((allowances, sandbox)) = self.allowances.as_ref().zip(sandbox) {
-            allowances.charge(sandbox, variable_bytes);
-        }
+        let (hash, bytes) = self.decisions.append(Payload::Decision(payload), label)?;
+        self.charge(sandbox, bytes);
         Ok(hash)
     }
 
@@ -151,13 +154,19 @@ impl Receipts {
             return Ok(None);
         }
         let (payload, label) = receipt();
-        self.budgets.charge(account, payload.warrant_chain.len() + label.len());
-        self.write(payload, label).map(Some).inspect_err(|_| self.budgets.count(account, reason, 1))
+        let written = self.decisions.append(Payload::Decision(payload), label);
+        let (hash, bytes) = written.inspect_err(|_| self.budgets.count(account, reason, 1))?;
+        self.budgets.charge(account, bytes);
+        Ok(Some(hash))
     }
 
+    /// Writes a result's receipt, from its sandbox's allowance.
     pub fn write_result(&self, payload: ResultPayload) -> Result<(), ReceiptError> {
         let Some(log) = &self.results else { return Ok(()) };
-        log.append(Payload::Result(payload), Label::default()).map(drop)
+        let sandbox = payload.sandbox_id.parse().ok();
+        let (_, bytes) = log.append(Payload::Result(payload), Label::default())?;
+        self.charge(sandbox.as_ref(), bytes);
+        Ok(())
     }
 
     /// Whether the last receipt could be written.

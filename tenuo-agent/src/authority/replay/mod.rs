@@ -79,6 +79,15 @@ impl Claim {
         self.usable_from == NEVER
     }
 
+    /// The days for which a store keeps an approval, counting each that has begun.
+    pub fn days_kept(&self, now: i64) -> u64 {
+        if self.kind == Kind::Approval {
+            (self.usable_until - now).max(0).cast_unsigned() / (24 * 3600) + 1
+        } else {
+            0
+        }
+    }
+
     pub fn usable_until(&self) -> i64 {
         self.usable_until
     }
