@@ -6,6 +6,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use sha2::{Digest, Sha256};
 use tempfile::{NamedTempFile, PersistError};
 
 #[derive(Debug, thiserror::Error)]
@@ -64,6 +65,15 @@ pub fn json_complaint(text: &str, error: &serde_json::Error) -> String {
         Some(found) => format!("{error}, which has {found:?}"),
         None => error.to_string(),
     }
+}
+
+/// Of what is left to read.
+pub fn sha256(mut file: &File) -> io::Result<[u8; 32]> {
+    let (mut digest, mut buffer) = (Sha256::new(), vec![0; 1 << 16]);
+    while let read @ 1.. = file.read(&mut buffer)? {
+        digest.update(&buffer[..read]);
+    }
+    Ok(digest.finalize().into())
 }
 
 /// The folder that holds `path`.

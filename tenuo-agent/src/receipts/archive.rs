@@ -1,15 +1,13 @@
 //! Moves a log's full segments to another folder, while the log is in use. Both parts still verify.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use sha2::{Digest, Sha256};
-
 use super::checkpoint::Checkpoint;
-use super::{Hash, ReceiptError, files};
+use super::{ReceiptError, files};
 use crate::statefile::{self, open_to_append, write_error};
 use crate::userfile::{self, folder_of};
 
@@ -68,13 +66,5 @@ impl Archive {
 /// Whether these are two files with one content.
 fn is_copy(copy: File, source: &File) -> io::Result<bool> {
     let identity = |file: &File| file.metadata().map(|it| (it.dev(), it.ino()));
-    Ok(identity(&copy)? != identity(source)? && digest(&copy)? == digest(source)?)
-}
-
-fn digest(mut file: &File) -> io::Result<Hash> {
-    let (mut digest, mut buffer) = (Sha256::new(), vec![0; 1 << 16]);
-    while let read @ 1.. = file.read(&mut buffer)? {
-        digest.update(&buffer[..read]);
-    }
-    Ok(digest.finalize().into())
+    Ok(identity(&copy)? != identity(source)? && userfile::sha256(&copy)? == userfile::sha256(source)?)
 }

@@ -66,6 +66,8 @@ pub fn find(state_dir: &Path, id: &SandboxId) -> io::Result<Option<Running>> {
 pub(super) struct Claim {
     file: File,
     path: PathBuf,
+    /// Whether the entry still names what a killed keeper left, which someone must try again to remove.
+    has_remains: bool,
 }
 
 impl Claim {
@@ -80,17 +82,20 @@ impl Claim {
                 result => result?,
             };
             // The last holder may have removed the file between our open and our lock.
-            if file.metadata()?.nlink() > 0 {
-                return Ok(Some(Self { file, path }));
+            let about = file.metadata()?;
+            if about.nlink() > 0 {
+                return Ok(Some(Self { file, path, has_remains: about.len() > 0 }));
             }
         }
     }
 
-    /// Forgets what a killed keeper wrote here, and gives its cgroup.
+    /// The cgroup that a killed keeper wrote here.
     pub fn remains(&mut self) -> io::Result<Option<PathBuf>> {
-        let (header, _) = read(&mut self.file)?;
-        self.file.set_len(0)?;
-        Ok(header.map(|header| header.cgroup))
+        Ok(read(&mut self.file)?.0.map(|header| header.cgroup))
+    }
+
+    pub fn forget_remains(&mut self) -> io::Result<()> {
+        self.file.set_len(0).inspect(|()| self.has_remains = false)
     }
 
     pub fn note_cgroup(&mut self, cgroup: &Path) -> io::Result<()> {
@@ -108,6 +113,9 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
+        if self.has_remains {
+            return;
+        }
         // An entry that stays is unlocked, so it counts as gone.
         let _ = fs::remove_file(self.policy_copy());
         let _ = fs::remove_file(&self.path);
@@ -151,4 +159,22 @@ fn folder(state_dir: &Path) -> PathBuf {
 
 fn entry_path(state_dir: &Path, id: &SandboxId) -> PathBuf {
     folder(state_dir).join(format!("{id}.jsonl"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_killed_keepers_entry_stays_until_its_remains_are_forgotten() {
+        let (dir, id) = (tempfile::tempdir().unwrap(), "a".parse().unwrap());
+        let take = || Claim::take(dir.path(), &id).unwrap().unwrap();
+        drop(take());
+        fs::write(entry_path(dir.path(), &id), r#"{"version": 1, "cgroup": "/left"}"#).unwrap();
+        for _ in 0..2 {
+            assert_eq!(take().remains().unwrap(), Some("/left".into()));
+        }
+        take().forget_remains().unwrap();
+        assert!(!entry_path(dir.path(), &id).exists());
+    }
 }

@@ -99,29 +99,27 @@ pub(super) fn build(plan: Plan) -> Result<Built> {
 
 /// Removes what other keepers left when they were killed.
 pub(super) fn sweep(state_dir: &Path, fences: &Fences) -> Result<()> {
-    for id in registry::abandoned(state_dir) {
-        if let Some(mut claim) = Claim::take(state_dir, &id).step("take over an entry")? {
-            clear_remains(&mut claim, &id, fences)?;
-        }
-    }
-    Ok(())
+    let clear = |id| match Claim::take(state_dir, &id).step("take over an entry")? {
+        Some(mut claim) => clear_remains(&mut claim, &id, fences),
+        None => Ok(()),
+    };
+    // One that cannot be removed must not shield the others.
+    registry::abandoned(state_dir).map(clear).collect::<Vec<_>>().into_iter().collect()
 }
 
 fn clear_remains(claim: &mut Claim, id: &SandboxId, fences: &Fences) -> Result<()> {
     let is_ours = |cgroup: &Path| {
         cgroup.file_name().is_some_and(|name| name.to_string_lossy().starts_with(CGROUP_PREFIX))
     };
-    let Some(cgroup) =
-        claim.remains().step("read an earlier sandbox's entry")?.filter(|cgroup| is_ours(cgroup))
-    else {
-        return Ok(());
-    };
-    cgroup::destroy(&cgroup).step("remove an earlier sandbox's cgroup")?;
-    let fenced = fences.find(id).step("look for an earlier sandbox's fence")?;
-    if !fenced.is_empty() && fenced.iter().all(|record| cgroup.ends_with(&record.cgroup)) {
-        fences.remove(id).step("remove an earlier sandbox's fence")?;
+    let remains = claim.remains().step("read an earlier sandbox's entry")?;
+    if let Some(cgroup) = remains.filter(|cgroup| is_ours(cgroup)) {
+        cgroup::destroy(&cgroup).step("remove an earlier sandbox's cgroup")?;
+        let fenced = fences.find(id).step("look for an earlier sandbox's fence")?;
+        if !fenced.is_empty() && fenced.iter().all(|record| cgroup.ends_with(&record.cgroup)) {
+            fences.remove(id).step("remove an earlier sandbox's fence")?;
+        }
     }
-    Ok(())
+    claim.forget_remains().step("clear an earlier sandbox's entry")
 }
 
 fn host_roots() -> Result<Vec<u8>> {

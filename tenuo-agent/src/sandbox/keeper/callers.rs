@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use aws_lc_rs::digest::{Context, SHA256};
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
 use procfs::process::{FDTarget, Process};
 
@@ -16,6 +15,9 @@ use crate::openshell::policy::Policy;
 use crate::sandbox::rules::Caller;
 use crate::sandbox::{PROXY, WORKLOAD, inside};
 use crate::sys::netns::NetNs;
+
+/// Under a pattern, a workload can make new binaries without end. Forgetting one would unpin it.
+const MAX_PINS: usize = 16_384;
 
 /// Where an OpenShell image has this program. A policy that lists it there means ours.
 const AGENT_IN_IMAGES: &str = "/usr/local/bin/tenuo-agent";
@@ -31,7 +33,7 @@ pub(super) struct Callers {
 }
 
 struct Pin {
-    sha256: Vec<u8>,
+    sha256: [u8; 32],
     /// While this is the same, so is the file.
     stamp: (u64, u64, u64, i64, i64),
 }
@@ -175,7 +177,12 @@ impl Callers {
         if self.pins.get(path).is_some_and(|pin| pin.stamp == stamp) {
             return Ok(());
         }
-        let sha256 = sha256(file)?;
+        if self.pins.len() >= MAX_PINS && !self.pins.contains_key(path) {
+            let problem =
+                format!("{MAX_PINS} binaries have connected, which is the limit; restart the sandbox");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+        }
+        let sha256 = crate::userfile::sha256(&file)?;
         if self.pins.get(path).is_some_and(|pin| pin.sha256 != sha256) {
             let problem =
                 format!("binary '{path}' has changed since its first use; restart the sandbox to trust it");
@@ -183,15 +190,5 @@ impl Callers {
         }
         self.pins.insert(path.into(), Pin { sha256, stamp });
         Ok(())
-    }
-}
-
-fn sha256(mut file: File) -> io::Result<Vec<u8>> {
-    let (mut digest, mut block) = (Context::new(&SHA256), vec![0; 64 << 10]);
-    loop {
-        match file.read(&mut block)? {
-            0 => return Ok(digest.finish().as_ref().into()),
-            length => digest.update(&block[..length]),
-        }
     }
 }
