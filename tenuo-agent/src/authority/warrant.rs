@@ -59,8 +59,7 @@ impl Verifier {
         if leaf.payload.warrant_type != WarrantType::Execution {
             return Err(ErrorCode::InvalidPayloadStructure.into());
         }
-        let tools = &leaf.payload.tools;
-        let constraints = tools.get(tool).or_else(|| tools.get("*")).ok_or(ErrorCode::ToolNotAuthorized)?;
+        let constraints = crate::warrant::constraints_on(leaf, tool).ok_or(ErrorCode::ToolNotAuthorized)?;
         let window = signed_window(&chain, tool, arguments, &signature, trust.now)
             .ok_or(ErrorCode::SignatureInvalid)?;
         let request_hash =

@@ -88,8 +88,7 @@ impl Fences {
             unfenced: old.as_ref().map_or(Unfenced::default(), Record::unfenced_so_far),
             removed: false,
         };
-        let hosts = host_side.into_iter().map(NetNs::try_clone).collect::<std::io::Result<_>>();
-        let mut fence = Fence::new(record, plan.netns, hosts.context(|| "hold the host's namespace")?)?;
+        let mut fence = Fence::new(record, plan.netns, host_side.into_iter().cloned().collect())?;
         self.raise(&mut fence, &links)?;
         match old {
             Some(old) if old.cgroup_ids != fence.record.cgroup_ids => {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -17,11 +18,19 @@ use crate::sys::netns::NetNs;
 pub struct Fence {
     pub record: Record,
     pub netns: NetNs,
-    pub(super) cgroup: File,
+    pub(super) cgroup: Arc<File>,
     /// The namespaces of the links' host ends.
     hosts: Vec<NetNs>,
     /// The links' keys in the `LINKS` map, by host end, as the last full reading found them.
     pub(super) keys: Mutex<HashMap<(u64, u32), u64>>,
+}
+
+impl Clone for Fence {
+    fn clone(&self) -> Self {
+        let Self { record, netns, cgroup, hosts, .. } = self;
+        let (record, netns, cgroup, hosts) = (record.clone(), netns.clone(), cgroup.clone(), hosts.clone());
+        Self { record, netns, cgroup, hosts, keys: Mutex::default() }
+    }
 }
 
 impl Fences {
@@ -42,20 +51,9 @@ impl Fence {
     pub(super) fn new(record: Record, netns: NetNs, hosts: Vec<NetNs>) -> Result<Self> {
         let id = *record.cgroup_ids.last().ok_or(Error::NoProcess(record.pid))?;
         Ok(Self {
-            cgroup: hooks::open_cgroup(&record.cgroup, id)?,
+            cgroup: hooks::open_cgroup(&record.cgroup, id)?.into(),
             record,
             netns,
-            hosts,
-            keys: Mutex::default(),
-        })
-    }
-
-    pub fn try_clone(&self) -> std::io::Result<Self> {
-        let hosts = self.hosts.iter().map(NetNs::try_clone).collect::<std::io::Result<_>>()?;
-        Ok(Self {
-            record: self.record.clone(),
-            netns: self.netns.try_clone()?,
-            cgroup: self.cgroup.try_clone()?,
             hosts,
             keys: Mutex::default(),
         })
@@ -88,7 +86,7 @@ impl Fence {
         });
         let mut found = Vec::new();
         for (index, nsid, host_index) in veths.take(limit) {
-            let held = self.hosts.iter().filter_map(|netns| netns.try_clone().ok());
+            let held = self.hosts.iter().cloned();
             let candidates = held.chain(locate::namespaces(self.record.pid));
             let Some(netns) = links::with_nsid(&self.netns, nsid, candidates).context(action)? else {
                 continue;
@@ -112,7 +110,7 @@ impl Fence {
     /// The recorded host end of `link`, if that is still where `link` leads.
     pub(super) fn confirmed_host_end(&self, known: &FencedLink, link: &Link) -> Option<Link> {
         let (Reach::Veth { nsid, index }, end) = (&link.reach, self.host_end(known)?) else { return None };
-        let candidate = end.netns.try_clone().ok().filter(|_| *index == end.index);
+        let candidate = (*index == end.index).then(|| end.netns.clone());
         links::one(&links::with_nsid(&self.netns, *nsid, candidate.into_iter()).ok()??, end.index).ok()
     }
 }

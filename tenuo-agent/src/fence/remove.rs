@@ -72,7 +72,7 @@ impl Fences {
     pub(super) fn take_down(&self, mut record: Record, open: Option<&Fence>) -> Result<()> {
         for link in record.links.iter().filter(|link| !self.link_pin(&record, link).exists()) {
             let found = || locate::by_cookie(link.host_netns, link.host_netns_inode, record.pid);
-            let held = open.and_then(|fence| fence.host_end(link)?.netns.try_clone().ok());
+            let held = open.and_then(|fence| Some(fence.host_end(link)?.netns.clone()));
             let Some(netns) = held.or_else(found) else { continue };
             let end = HostEnd { netns: &netns, index: link.host_index };
             if end.chain().is_ok_and(|(kind, _)| kind == TcKind::Clsact) {

@@ -16,9 +16,8 @@ const ANNOUNCEMENT: Traffic = Traffic { packets: 1, bytes: ETHERNET_HEADER + 28 
 /// Measured after the fence is up, so it can only overstate.
 pub fn measure(fence: &Fence, links: &[Link]) -> Unfenced {
     let sent = |link: &FencedLink| sent(fence, link, &links.iter().find(|it| it.index == link.index)?.name);
-    let started =
-        |pid: u32| Some(procfs::process::Process::new(pid.cast_signed()).ok()?.stat().ok()?.starttime);
-    let oldest = fence.processes().unwrap_or_default().into_iter().filter_map(started).min();
+    let oldest =
+        fence.processes().unwrap_or_default().into_iter().filter_map(crate::sys::locate::started).min();
     let now = ClockId::CLOCK_BOOTTIME.now().map_or(0, |now| Duration::from(now).as_millis() as u64);
     Unfenced {
         milliseconds: oldest.map_or(0, |ticks| now.saturating_sub(ticks * 1000 / procfs::ticks_per_second())),

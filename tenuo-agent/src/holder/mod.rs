@@ -23,7 +23,7 @@ pub use self::approvals::{ApprovalError, Approvals};
 pub use self::pending::Pending;
 pub use self::proxy::{DEFAULT_LISTEN, MAX_REQUEST_BYTES, Proxy, ProxyError};
 pub use self::refusal::Refusal;
-pub use self::relay::{InvalidUpstream, Upstream};
+pub use self::relay::{InvalidUpstream, Upstream, is_loopback};
 pub use self::sign::{Check, Signed};
 use crate::keys::{self, KeyError};
 use crate::userfile::{self, FileError};

@@ -142,9 +142,14 @@ impl<'a> Id<'a> {
     }
 }
 
+/// Whether a method or a tool may be called so.
+pub fn is_name(name: &str) -> bool {
+    (1..=MAX_NAME_LEN).contains(&name.len()) && !name.contains(char::is_control)
+}
+
 fn name<'a>(member: &'static str, raw: Option<&'a str>) -> Result<Cow<'a, str>, Malformed> {
     raw.and_then(json::string)
-        .filter(|name| (1..=MAX_NAME_LEN).contains(&name.len()) && !name.contains(char::is_control))
+        .filter(|name| is_name(name))
         .ok_or(Malformed::Member(member, "a string of 1 to 256 bytes without control characters"))
 }
 

@@ -132,11 +132,7 @@ impl FromStr for Registration {
 
     fn from_str(text: &str) -> Result<Self> {
         let parsed = text.split_once('=').and_then(|(name, url)| Some((name, url::Url::parse(url).ok()?)));
-        let loopback = |url: &url::Url| match url.host() {
-            Some(url::Host::Ipv4(ip)) => ip.is_loopback(),
-            Some(url::Host::Ipv6(ip)) => ip.is_loopback(),
-            host => host == Some(url::Host::Domain("localhost")),
-        };
+        let loopback = |url: &url::Url| url.host_str().is_some_and(crate::holder::is_loopback);
         match parsed {
             Some((name, url)) if url.scheme() == "https" || (url.scheme() == "http" && loopback(&url)) => {
                 Ok(Self { name: name.into(), url })

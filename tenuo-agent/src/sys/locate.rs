@@ -163,3 +163,8 @@ pub fn cgroup_of(pid: u32) -> Option<PathBuf> {
     let cgroups = Process::new(pid.cast_signed()).ok()?.cgroups().ok()?;
     Some(cgroups.into_iter().find(|cgroup| cgroup.hierarchy == 0)?.pathname.trim_start_matches('/').into())
 }
+
+/// When a process started, in ticks after the boot.
+pub fn started(pid: u32) -> Option<u64> {
+    Some(Process::new(pid.cast_signed()).ok()?.stat().ok()?.starttime)
+}

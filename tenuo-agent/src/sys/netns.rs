@@ -6,15 +6,16 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
+use std::sync::Arc;
 
 use nix::sched::{CloneFlags, setns, unshare};
 
 use super::netlink::Netlink;
 
 /// An open network namespace. It keeps the namespace alive.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct NetNs {
-    file: File,
+    file: Arc<File>,
     inode: u64,
 }
 
@@ -33,7 +34,7 @@ impl NetNs {
     }
 
     pub fn from_file(file: File) -> io::Result<Self> {
-        Ok(Self { inode: file.metadata()?.ino(), file })
+        Ok(Self { inode: file.metadata()?.ino(), file: file.into() })
     }
 
     /// Makes a namespace that holds only a loopback link, which is down.
@@ -42,10 +43,6 @@ impl NetNs {
             unshare(CloneFlags::CLONE_NEWNET)?;
             Self::current()
         })
-    }
-
-    pub fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self { file: self.file.try_clone()?, inode: self.inode })
     }
 
     /// Tells live namespaces apart. A later namespace may get the same number; see [`Self::cookie`].

@@ -137,8 +137,8 @@ fn value(json: &Value) -> Result<ConstraintValue, Box<dyn Error>> {
 }
 
 /// The constraints that apply to a tool, if the warrant grants it.
-pub(super) fn constraints_on<'a>(warrant: &'a Warrant, tool: &str) -> Option<&'a ConstraintSet> {
-    warrant.capabilities().and_then(|tools| tools.get(tool).or(tools.get("*")))
+pub fn constraints_on<'a>(warrant: &'a Warrant, tool: &str) -> Option<&'a ConstraintSet> {
+    warrant.capabilities().and_then(|tools| tools.get(tool).or(tools.get(super::ANY)))
 }
 
 /// The arguments that a warrant allows for a tool, as an operator would write them.

@@ -10,7 +10,7 @@ use tenuo::approval_gate::ArgApprovalGate;
 use tenuo::constraints::ConstraintSet;
 use tenuo::{ApprovalGateMap, Constraint, ConstraintValue, Warrant};
 
-use super::{ANY, regexes};
+use super::{ANY, constraints_on, regexes};
 use crate::mcp::Arguments;
 
 const MAX_STEPS: u64 = 32 << 20;
@@ -67,8 +67,8 @@ pub fn check_call(
     tool: &str,
     arguments: &Arguments,
 ) -> Result<(), TooCostly> {
-    let (tools, mut budget) = (&leaf.payload.tools, Budget::new(TooCostly::Call));
-    let granted = tools.get(tool).or_else(|| tools.get(ANY)).into_iter().flat_map(ConstraintSet::iter);
+    let mut budget = Budget::new(TooCostly::Call);
+    let granted = constraints_on(leaf, tool).into_iter().flat_map(ConstraintSet::iter);
     for (name, constraint) in granted.chain(gated(gates, tool)) {
         let bytes = arguments.get(name).map_or(0, text_bytes);
         each_part(constraint, &mut |part| budget.spend(Cost::of(part).on(1, bytes)))?;

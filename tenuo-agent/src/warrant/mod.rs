@@ -15,7 +15,7 @@ mod summary;
 #[cfg(test)]
 mod tests;
 
-pub use capabilities::{Capabilities, InvalidCapabilities, allowed_arguments};
+pub use capabilities::{Capabilities, InvalidCapabilities, allowed_arguments, constraints_on};
 pub(crate) use chain::token;
 pub use chain::{Chain, ChainError};
 pub use cost::{Cost, TooCostly, check_call, check_chain};

@@ -13,7 +13,7 @@ use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
 use tenuo_agent::hop_by_hop::end_to_end;
-use tenuo_agent::sandbox::proxy::framing::{self, Watched};
+use tenuo_agent::sandbox::proxy::framing;
 use tenuo_agent::sandbox::proxy::{Destination, credentials};
 use tenuo_agent::sandbox::{Credential, rules};
 use tokio::io::AsyncWriteExt;
@@ -76,7 +76,7 @@ fn start() -> Check {
 /// The requests that get as far as the policy.
 async fn serve(stream: &[u8], read_size: usize, tunnel: Option<&Destination>) -> Vec<Taken> {
     let (reader, mut writer) = tokio::io::duplex(read_size);
-    let (watched, suspicion) = Watched::wrap(tokio::io::join(reader, tokio::io::sink()));
+    let (watched, suspicion) = framing::watch(tokio::io::join(reader, tokio::io::sink()));
     let taken = RefCell::new(Vec::new());
     let (list, suspicion) = (&taken, &suspicion);
     let service = hyper::service::service_fn(move |request: Request<Incoming>| async move {

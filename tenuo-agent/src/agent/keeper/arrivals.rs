@@ -104,7 +104,7 @@ impl Keeper {
                 topology: target.topology.clone(),
                 mode: self.mode,
                 origin: sandbox.origin,
-                netns: target.netns.try_clone().map_err(|error| error_chain(&error))?,
+                netns: target.netns.clone(),
                 pid: target.pid,
                 cgroup: target.cgroup.clone(),
             };

@@ -166,7 +166,7 @@ impl Keeper {
         for (&serial, sandbox) in
             self.sandboxes.iter_mut().filter(|(_, it)| is_wave && it.needs_proving(WAVE))
         {
-            let Some(Ok(fence)) = sandbox.guarded().map(|guarded| guarded.fence.try_clone()) else {
+            let Some(fence) = sandbox.guarded().map(|guarded| guarded.fence.clone()) else {
                 continue;
             };
             sandbox.is_proving = self

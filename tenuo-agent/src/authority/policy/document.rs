@@ -216,8 +216,7 @@ impl std::str::FromStr for Name {
 
     fn from_str(name: &str) -> Result<Self, String> {
         let name = name.trim();
-        let valid = (1..=mcp::MAX_NAME_LEN).contains(&name.len()) && !name.contains(char::is_control);
-        valid
+        mcp::is_name(name)
             .then(|| Self(name.into()))
             .ok_or("a name must have 1 to 256 bytes and no control character".into())
     }

@@ -56,7 +56,7 @@ impl Place {
         Ok(Some(Layout::Known(Target {
             topology: Topology::Veth { proxy: Topology::DEFAULT_PROXY },
             netns,
-            host_side: Some(self.netns.try_clone()?),
+            host_side: Some(self.netns.clone()),
             pid: self.pid,
             cgroup: self.cgroup.clone(),
         })))

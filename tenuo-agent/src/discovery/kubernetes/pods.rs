@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use procfs::process::Process;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::cgroups::PodCgroups;
@@ -195,7 +194,7 @@ impl Run {
             Plan::Leave(reason) => Layout::Unrecognised((*reason).into()),
             Plan::Fence(topology) => Layout::Known(Target {
                 topology: topology.clone(),
-                netns: self.place.as_ref()?.netns.try_clone().ok()?,
+                netns: self.place.as_ref()?.netns.clone(),
                 host_side: None,
                 pid: self.place.as_ref()?.pid,
                 cgroup: cgroup?.into(),
@@ -220,7 +219,7 @@ impl Place {
         let host = [NetNs::current(), NetNs::of_process(1)].map(|netns| netns.map(|it| it.inode()).ok());
         let places = pids.iter().filter_map(|&pid| {
             let netns = NetNs::of_process(pid).ok().filter(|it| !host.contains(&Some(it.inode())))?;
-            let started = Process::new(pid.cast_signed()).ok()?.stat().ok()?.starttime;
+            let started = locate::started(pid)?;
             Some(((held != Some(&netns), started, pid), Self { netns, pid }))
         });
         places.min_by_key(|(rank, _)| *rank).map(|(_, place)| place)

@@ -130,7 +130,7 @@ fn read(fence: &Fence, host: &HostView) -> io::Result<(Vec<Row>, Option<Confinem
 /// The process that holds a pod's namespaces. containerd leaves it a container's default capabilities,
 /// which are out of the workload's reach unless the two share a PID namespace.
 fn pause(inside: &[u32]) -> Option<u32> {
-    let started = |&pid: &u32| Some((process(pid)?.stat().ok()?.starttime, pid));
+    let started = |&pid: &u32| Some((locate::started(pid)?, pid));
     let (_, oldest) = inside.iter().filter_map(started).min()?;
     let is_alone =
         inside.iter().all(|&pid| pid == oldest || namespace(pid, "pid") != namespace(oldest, "pid"));

@@ -3,14 +3,12 @@
 //! hyper refuses most of those itself. Given both `Content-Length` and `Transfer-Encoding` it drops the
 //! first without a trace, so the bytes are watched for that on their way in.
 
-use std::io;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, ready};
 
 use http::{HeaderMap, header};
-use tokio::io::{AsyncRead, AsyncWrite, Join, ReadBuf, ReadHalf, WriteHalf};
+use tokio::io::AsyncRead;
+use tokio_util::io::InspectReader;
 
 use super::refusal::Refusal;
 
@@ -32,8 +30,14 @@ pub fn check(headers: &HeaderMap, suspicion: &Suspicion) -> Result<(), Refusal> 
     }
 }
 
-pub struct Watched<R> {
-    reader: R,
+pub fn watch<S: AsyncRead>(stream: S) -> (InspectReader<S, impl FnMut(&[u8])>, Suspicion) {
+    let mut scanner = Scanner::default();
+    let suspicion = scanner.suspicion.clone();
+    (InspectReader::new(stream, move |bytes| scanner.scan(bytes)), suspicion)
+}
+
+#[derive(Default)]
+struct Scanner {
     /// The start of the line that is being read.
     line: Vec<u8>,
     has_length: bool,
@@ -41,22 +45,7 @@ pub struct Watched<R> {
     suspicion: Suspicion,
 }
 
-impl<S: AsyncRead + AsyncWrite> Watched<ReadHalf<S>> {
-    pub fn wrap(stream: S) -> (Join<Self, WriteHalf<S>>, Suspicion) {
-        let (reader, writer) = tokio::io::split(stream);
-        let suspicion = Suspicion::default();
-        let watched = Self {
-            reader,
-            line: Vec::new(),
-            has_length: false,
-            has_encoding: false,
-            suspicion: suspicion.clone(),
-        };
-        (tokio::io::join(watched, writer), suspicion)
-    }
-}
-
-impl<R> Watched<R> {
+impl Scanner {
     fn scan(&mut self, mut bytes: &[u8]) {
         loop {
             let end = memchr::memchr(b'\n', bytes);
@@ -72,18 +61,5 @@ impl<R> Watched<R> {
             self.line.clear();
             bytes = &bytes[end + 1..];
         }
-    }
-}
-
-impl<R: AsyncRead + Unpin> AsyncRead for Watched<R> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.reader).poll_read(context, buffer))?;
-        self.scan(&buffer.filled()[before..]);
-        Poll::Ready(Ok(()))
     }
 }

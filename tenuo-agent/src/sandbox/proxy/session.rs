@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::framing::{self, Suspicion, Watched};
+use super::framing::{self, Suspicion};
 use super::refusal::Refusal;
 use super::upstream::{Destination, Upstream};
 use super::{Body, PATIENCE, Proxy};
@@ -71,7 +71,7 @@ impl Session {
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) -> futures_util::future::BoxFuture<'static, ()> {
         Box::pin(async move {
-            let (stream, suspicion) = Watched::wrap(stream);
+            let (stream, suspicion) = framing::watch(stream);
             let session = self.clone();
             let service = service_fn(move |request| session.clone().answer(request, suspicion.clone()));
             let mut server = http1::Builder::new();
