@@ -81,6 +81,9 @@ pub struct OpenShell {
     pub policy_file: Option<PathBuf>,
     /// The middleware's name in the gateway's configuration.
     pub middleware_name: String,
+    /// Looked up once, as the configuration is checked: a directory may be slow to answer.
+    #[serde(skip)]
+    account: std::sync::OnceLock<Option<Account>>,
 }
 
 impl Default for OpenShell {
@@ -91,13 +94,17 @@ impl Default for OpenShell {
             gateway_endpoint: None,
             policy_file: None,
             middleware_name: middleware::NAME.into(),
+            account: <_>::default(),
         }
     }
 }
 
 impl OpenShell {
     pub fn cli(&self) -> Result<Cli, ConfigError> {
-        let find = |name: &String| Account::find(name).ok_or_else(|| ConfigError::CliUser(name.clone()));
+        let find = |name: &String| {
+            let account = self.account.get_or_init(|| Account::find(name));
+            account.clone().ok_or_else(|| ConfigError::CliUser(name.clone()))
+        };
         let user = self.user.as_ref().map(find).transpose()?;
         Ok(Cli {
             program: self.command.clone().into(),

@@ -11,6 +11,7 @@ pub mod confined;
 mod findings;
 mod keeper;
 mod links;
+mod open_policies;
 pub mod policies;
 mod prover;
 mod sandbox;

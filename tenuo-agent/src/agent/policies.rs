@@ -1,6 +1,6 @@
 //! Follows each sandbox's OpenShell policy, and audits it against the trust policy.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::{Arc, Weak, mpsc};
@@ -14,6 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::config::{Config, OpenShell};
 use super::keeper::{Message, Serial};
+use super::open_policies::{OpenPolicies, has_lost_sight};
 use super::sandbox::Sandbox;
 use crate::authority::policy::{self as trust, LivePolicy};
 use crate::fence::Origin;
@@ -21,7 +22,6 @@ use crate::openshell::policy::{self, Policy, PolicyError};
 use crate::proof::policy::Protected;
 use crate::proof::{PolicyPart, Verdict};
 use crate::sandbox_id::SandboxId;
-use crate::statefile::{self, Stored};
 use crate::text::error_chain;
 use crate::userfile;
 
@@ -34,6 +34,8 @@ const CLIS_AT_ONCE: usize = 4;
 const EMBEDDED_START: Duration = Duration::from_millis(500);
 /// How long the addresses of an audit are believed.
 const RESOLVE_AGAIN: Duration = Duration::from_secs(60);
+/// How often the open policies of sandboxes that left the trust policy are forgotten.
+const PRUNE: Duration = Duration::from_secs(60);
 
 /// A sandbox's policy part.
 #[derive(Clone, PartialEq)]
@@ -52,14 +54,22 @@ impl Trust {
         Ok(config.trust()?.map(open).transpose()?.map(|policy| Self(Arc::new(policy))))
     }
 
-    async fn follow(self, current: watch::Sender<Option<Arc<trust::Policy>>>) {
+    async fn follow(self, current: watch::Sender<Option<Arc<trust::Policy>>>, open: OpenPolicies) {
         let publish = || {
             let now = self.0.current();
             current.send_if_modified(|known| {
                 known.replace(now.clone()).is_none_or(|old| !Arc::ptr_eq(&old, &now))
             });
         };
-        match self.0.follow(publish).await {}
+        let prune = async {
+            let mut unlisted = HashSet::new();
+            loop {
+                sleep(PRUNE).await;
+                let policy = self.0.current();
+                unlisted = open.prune(|id| policy.sandbox(id).is_some(), &unlisted);
+            }
+        };
+        tokio::join!(self.0.follow(publish), prune);
     }
 }
 
@@ -84,7 +94,7 @@ impl Policies {
     ) -> Self {
         let current = watch::Sender::new(trust.as_ref().map(|trust| trust.0.current()));
         if let Some(trust) = trust {
-            tokio::spawn(trust.follow(current.clone()));
+            tokio::spawn(trust.follow(current.clone(), OpenPolicies::new(&state_dir)));
         }
         let is_needed = config.middleware.is_some() || config.publish.is_some();
         let (openshell, clis) = (config.openshell.clone(), Semaphore::new(CLIS_AT_ONCE));
@@ -115,10 +125,6 @@ impl Policies {
             }
         }))
     }
-}
-
-impl Stored for PolicyPart {
-    const FORMAT: &str = "tenuo-agent.open-policy.v1";
 }
 
 struct Follower {
@@ -172,14 +178,8 @@ impl Follower {
             }
         };
         let last = self.last.as_ref().filter(|last| last.is_trusted).map(|last| last.part.clone());
-        let open_file = shared.state_dir.join(format!("agent/open-policies/{id}.json"));
-        // The file is there only for an open policy, so one that cannot be read still says that much.
-        let unread =
-            |error| PolicyPart { verdict: Verdict::Open, source: error_chain(&error).0, audit: None };
-        // With no descriptor left, a file that is not there cannot be read either.
-        let stored =
-            || statefile::read(&open_file).unwrap_or_else(|error| open_file.exists().then(|| unread(error)));
-        let last = last.or_else(stored);
+        let open = OpenPolicies::new(&shared.state_dir);
+        let last = last.or_else(|| open.recall(id));
         let was = last.clone();
         let fetch = async {
             if self.last.is_none() && name.is_none() {
@@ -191,12 +191,13 @@ impl Follower {
         };
         let part = match (fetch.await, last) {
             (Ok((_, policy)), Some(last)) if self.is_current(&policy, &protected) => last,
-            (Ok((source, policy)), _) => {
+            (Ok((source, policy)), last) => {
                 let registration = shared.openshell.middleware_name.clone();
                 self.audited = Some((policy.clone(), protected.clone(), Instant::now()));
                 let audit =
                     spawn_blocking(move || PolicyPart::of(source, &policy, protected, &registration, false));
-                audit.await.unwrap_or_else(|error| PolicyPart::unknown(error.to_string()))
+                let part = audit.await.unwrap_or_else(|error| PolicyPart::unknown(error.to_string()));
+                last.filter(|last| has_lost_sight(last, &part)).unwrap_or(part)
             }
             // Losing sight of an open policy must not open the gate.
             (Err(_), Some(last)) if last.verdict == Verdict::Open => last,
@@ -205,14 +206,7 @@ impl Follower {
                 PolicyPart::unknown(why)
             }
         };
-        // Nor must a restart.
-        if part.verdict != Verdict::Open {
-            let _ = std::fs::remove_file(open_file);
-        } else if (was.as_ref() != Some(&part) || !open_file.exists())
-            && let Err(error) = statefile::write(&open_file, &part)
-        {
-            tracing::warn!("cannot remember that the policy of {id} is open: {}", error_chain(&error));
-        }
+        open.note(id, &part, was.as_ref() != Some(&part)).await;
         Audited { part, is_trusted: true }
     }
 

@@ -28,6 +28,7 @@ pub struct Sandbox {
     pub name: Option<String>,
     /// `None` for a fence that was found in the kernel, and that no runtime has reported.
     pub key: Option<Key>,
+    pub is_reported_gone: bool,
     pub state: State,
     /// Rises whenever earlier readings stop counting.
     pub round: u64,
@@ -73,6 +74,7 @@ impl Sandbox {
             origin,
             name: None,
             key: None,
+            is_reported_gone: false,
             state: State::Waiting(String::new()),
             round: 0,
             kernel: None,
@@ -152,10 +154,15 @@ impl Sandbox {
     }
 
     /// The proof, if what it rests on was confirmed lately.
-    pub fn fresh_proof(&self) -> Option<&Arc<Proof>> {
+    fn fresh_proof(&self) -> Option<&Arc<Proof>> {
         let (part, read_at) = self.kernel.as_ref()?;
         let proof = self.proof.as_ref()?;
         (part.verdict == Verdict::Open || read_at.elapsed() < MAX_AGE).then_some(proof)
+    }
+
+    /// What the gate is told. A sandbox that the trust policy does not list has had no audit of its calls.
+    pub fn proof_in_force(&self) -> Option<&Arc<Proof>> {
+        self.fresh_proof().filter(|_| self.policy.as_ref().is_some_and(|policy| policy.is_trusted))
     }
 
     pub fn row(&self, counters: Counters) -> status::Row {

@@ -61,6 +61,11 @@ impl Error {
         }
     }
 
+    /// Whether what was looked for is not there any more.
+    pub fn is_gone(&self) -> bool {
+        os_error(self) == Some(libc::ENOENT)
+    }
+
     /// Whether the caller asked for something that cannot be, as opposed to the kernel failing.
     pub fn is_usage(&self) -> bool {
         !matches!(self, Self::Privilege { .. } | Self::Kernel { .. } | Self::Full)

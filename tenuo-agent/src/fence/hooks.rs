@@ -177,7 +177,7 @@ pub fn move_back_to_root(from: &Path) -> Result<()> {
     let root = cgroup::mount_point().context(action)?;
     let dir = root.join(from);
     move_all(&root, || locate::in_cgroup(&dir)).context(action)?;
-    if dir.exists() { fs::remove_dir(dir).context(action) } else { Ok(()) }
+    if dir.exists() { cgroup::remove(&dir, std::time::Instant::now()).context(action) } else { Ok(()) }
 }
 
 /// Moves processes until none is left, since they may fork meanwhile.

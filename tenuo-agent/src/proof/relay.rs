@@ -162,6 +162,9 @@ impl Follower {
                 if !self.intake.knows(hash) {
                     let json = self.get(&hash.to_string()).await?;
                     let proof = Proof::verify(&json, Some(std::slice::from_ref(&self.node)))?;
+                    if proof.seal.claims_hash != *hash {
+                        return Err("one of its proofs was swapped for another".into());
+                    }
                     tokio::task::block_in_place(|| self.intake.learn(&proof))?;
                 }
             }

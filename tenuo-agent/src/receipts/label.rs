@@ -60,10 +60,6 @@ impl Label {
     pub fn counts(&self) -> impl Iterator<Item = (String, u64)> {
         self.pairs().filter_map(|(name, n)| Some((name.strip_prefix(Self::COUNT)?.into(), n.parse().ok()?)))
     }
-
-    pub(super) fn len(&self) -> usize {
-        self.0.len()
-    }
 }
 
 impl From<Label> for String {

@@ -52,13 +52,17 @@ pub fn destroy(path: &Path) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         result => result?,
     }
+    remove(path, Instant::now() + Duration::from_secs(5))
+}
+
+/// Removes a cgroup and those below it. Their processes have until `deadline` to leave.
+pub fn remove(path: &Path, deadline: Instant) -> io::Result<()> {
     for entry in fs::read_dir(path)? {
         let entry = entry?;
         if entry.file_type()?.is_dir() {
-            destroy(&entry.path())?;
+            remove(&entry.path(), deadline)?;
         }
     }
-    let deadline = Instant::now() + Duration::from_secs(5);
     loop {
         match fs::remove_dir(path) {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy && Instant::now() < deadline => {

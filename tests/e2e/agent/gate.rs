@@ -173,3 +173,14 @@ fn the_middleware_has_no_privilege() {
     let ran = lab.agent("run --config agent.toml").run();
     assert!(ran.expect_status(2).stderr.contains("cannot reach"));
 }
+
+#[test]
+fn the_status_allows_no_calls_of_a_sandbox_that_the_trust_policy_does_not_list() {
+    let lab = Lab::new();
+    let (sandbox, caller) = (Workload::with_veth().confined(), Caller::new(&lab, &["other"]));
+    sandbox.fence(&lab, "box", "");
+    let agent = Agent::start(&lab, MIDDLEWARE);
+    assert_eq!(agent.await_row("box", "kernel", "closed")["calls_allowed"], false);
+    caller.trust("box", "");
+    agent.await_row("box", "calls_allowed", true);
+}

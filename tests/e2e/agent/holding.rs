@@ -181,3 +181,19 @@ fn attempts_are_counted_once_with_and_without_the_agent() {
     }
     assert_eq!(counted(&lab, "box"), 6000);
 }
+
+#[test]
+fn a_pod_that_is_not_known_to_be_gone_stays_fenced_between_its_containers() {
+    let lab = Lab::new();
+    let (sandbox, fences) = (Workload::with_veth(), Fences::open(&lab.pin_dir()).unwrap());
+    let topology = Topology::Veth { proxy: Topology::DEFAULT_PROXY };
+    let plan = Plan::for_process("box".parse().unwrap(), sandbox.pid(), topology).unwrap();
+    fences.apply(Plan { origin: fence::Origin::Kubernetes, ..plan }, None).unwrap();
+    let mut agent = Agent::start(&lab, "");
+    std::fs::write(sandbox.cgroup.path().join("cgroup.kill"), "1").unwrap();
+    agent.process.wait_for("box: ended");
+    eventually("the next status", || (agent.status()["sandboxes"] == serde_json::json!([])).then_some(()));
+    assert_eq!(fences.list().unwrap().len(), 1);
+    drop(sandbox);
+    eventually("the fence to end with the namespace", || fences.list().unwrap().is_empty().then_some(()));
+}

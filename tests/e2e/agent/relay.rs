@@ -31,7 +31,19 @@ fn a_replica_follows_the_proofs_of_the_nodes_that_it_trusts() {
     let suspicious = replica(&lab, "issuer.pub");
     assert_eq!(caller.call("box"), UNPROVEN);
     drop(suspicious);
-    let _replica = replica(&lab, "state/node.pub");
+
+    // Nor can the store pass one of the node's proofs off as another.
+    let cli = |arguments: &[&str]| {
+        lab.command(tools::installed("valkey/bin/valkey-cli")).args(arguments).run().ok().stdout
+    };
+    let keys = cli(&["keys", "*"]);
+    let mut stored = keys.lines().map(|key| (key, cli(&["get", key])));
+    let (key, proof) = stored.find(|(_, value)| value.contains("claims_hash")).unwrap();
+    lab.agent("prove other --out other.json").run().expect_status(1);
+    cli(&["set", key, &std::fs::read_to_string(lab.path("other.json")).unwrap()]);
+    let mut trusting = replica(&lab, "state/node.pub");
+    trusting.wait_for("swapped for another");
+    cli(&["set", key, proof.trim()]);
     caller.await_answer("box", "allow");
 
     lab.agent("fence remove box").run().ok();
@@ -45,9 +57,6 @@ fn a_replica_follows_the_proofs_of_the_nodes_that_it_trusts() {
     caller.await_answer("box", "allow");
 
     // A lease that the store keeps alive is no renewal.
-    let cli = |arguments: &[&str]| {
-        lab.command(tools::installed("valkey/bin/valkey-cli")).args(arguments).run().ok().stdout
-    };
     let key = cli(&["keys", "*:lease"]);
     let lease = cli(&["get", key.trim()]);
     node.process.signal(Signal::SIGKILL);

@@ -1,5 +1,6 @@
 //! What is fenced, and what is not.
 
+use tenuo_agent::audit::{Activity, Event, Log, Outcome};
 use tenuo_tests::{Brand, Engine, Lab, Run, Wire, eventually};
 
 use super::{await_event, await_fenced, labels, network, on_each_engine, status, watching_agent, workload};
@@ -64,6 +65,13 @@ fn fences_workloads_and_nothing_else(brand: Brand) {
     await_status(&lab, "name-of-late");
     assert_eq!(lab.agent("prove name-of-late --format json").run().json()["sandbox"], "late");
     assert!(lab.agent("events --sandbox name-of-late").run().ok().stderr.contains("name of sandbox late"));
+    // Once that name is the id of a sandbox with a record, the running one does not stand in for it.
+    let (id, activity) =
+        ("name-of-late".parse().unwrap(), Activity::Http { method: "GET", scheme: "http", path: "/" });
+    Log::open(&lab.state_dir())
+        .append_all(&[Event::new(Some(&id), activity, Outcome::Denied, "proxy")])
+        .unwrap();
+    assert_eq!(lab.agent("prove name-of-late --format json").run().json()["sandbox"], "name-of-late");
 
     let wire = Wire::listen();
     for free in ["supervisor", "staging", "stranger"] {

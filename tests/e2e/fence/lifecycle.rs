@@ -93,6 +93,7 @@ fn a_workload_in_the_root_cgroup_gets_one_of_its_own() {
     std::fs::write(root.join("cgroup.procs"), pid.to_string()).unwrap();
     sandbox.fence(&lab, "box", "");
     let own = root.join(tenuo_agent::sys::locate::cgroup_of(pid).unwrap());
+    std::fs::create_dir_all(own.join("made/below")).unwrap();
     let answer = sandbox.probe.tries("udp 10.200.0.1:53");
     lab.agent("fence remove box").run().ok();
     assert_eq!(answer, "EPERM");

@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use tenuo_tests::hostile::{GATED_TOOL, Holder, INPUTS, TOOL};
-use tenuo_tests::{Lab, Shared, memory};
+use tenuo_tests::{Lab, Shared, eventually, memory};
 use tonic::Code;
 
 use super::runtime;
@@ -95,4 +95,26 @@ fn requests_that_never_end_are_cut_off_and_a_strangers_are_not_even_read() {
     let peak = memory::peak_mib(child);
     println!("peak: {peak} MiB");
     assert!(peak < 256, "{peak} MiB");
+}
+
+#[test]
+fn connections_past_the_limit_on_threads_are_served_and_leave_nothing_behind() {
+    let lab = Lab::new();
+    let shared = Shared::start(&lab, &["box"]);
+    let call = Holder::new(&shared.issuer).plain(TOOL);
+    let child = procfs::process::Process::new(shared.agent.child().cast_signed()).unwrap();
+    let threads = || {
+        let all = child.tasks().unwrap().flatten().filter_map(|task| task.stat().ok());
+        all.filter(|task| task.comm == "calls").count()
+    };
+    let descriptors = child.fd_count().unwrap();
+    runtime().block_on(async {
+        let supervisors: Vec<_> = (0..300).map(|_| shared.supervisor("box")).collect();
+        for supervisor in &supervisors {
+            assert_eq!(supervisor.ask(supervisor.evaluation(call.clone())).await.unwrap().0, "allow");
+        }
+        assert!((256..300).contains(&threads()), "{}", threads());
+    });
+    println!("peak: {} MiB", memory::peak_mib(shared.agent.child()));
+    eventually("their end", || (threads() == 0 && child.fd_count().unwrap() <= descriptors).then_some(()));
 }

@@ -20,7 +20,7 @@ impl Keeper {
             Change::Present(sighting) => self.present(*sighting),
             Change::Gone(key) => {
                 let Some(serial) = self.find(|sandbox| sandbox.key.as_ref() == Some(&key)) else { return };
-                self.update(serial, |sandbox| sandbox.key = None);
+                self.update(serial, |sandbox| (sandbox.key, sandbox.is_reported_gone) = (None, true));
                 self.release_if_ended(serial);
             }
             Change::Runtime(runtime) => self.runtime_changed(runtime),
@@ -30,13 +30,17 @@ impl Keeper {
     /// Takes in each fence that another process made, or that an earlier run left.
     pub(super) fn adopt(&mut self) -> Result<(), fence::Error> {
         let known: HashSet<_> = self.sandboxes.values().filter_map(Sandbox::netns).collect();
-        let resting = std::mem::take(&mut self.dormant);
+        let (resting, mut failure) = (std::mem::take(&mut self.dormant), None);
         for record in self.services.fences.list_where(|netns| !known.contains(&netns))? {
             let netns = record.netns;
             let retry = resting.get(&netns).copied().filter(|&retry| retry > Instant::now());
-            if retry.is_some() || !self.wake(record)? {
+            // One fence's failure must keep the agent neither from the others nor from starting.
+            if retry.is_some() || self.wake(record).map_err(|error| failure = Some(error)) != Ok(true) {
                 self.dormant.insert(netns, retry.unwrap_or(Instant::now() + DORMANT_RETRY));
             }
+        }
+        if failure.is_some() || self.dormant.is_empty() {
+            self.troubles[2].report(&failure.map_or(Ok(()), Err));
         }
         Ok(())
     }
@@ -82,7 +86,7 @@ impl Keeper {
             self.update(rival, Sandbox::doubt);
         }
         let Some(sandbox) = self.sandboxes.get_mut(&serial) else { return };
-        sandbox.origin = origin;
+        (sandbox.origin, sandbox.is_reported_gone) = (origin, false);
         if sandbox.key.replace(key).is_none() || sandbox.name != name {
             sandbox.name = name;
             sandbox.policy_task = Some(self.services.policies.follow(serial, sandbox));
@@ -164,10 +168,14 @@ impl Keeper {
         if !self.sandboxes.get(&serial).is_some_and(has_ended) {
             return;
         }
-        let Some(Sandbox { id, origin, state, .. }) = self.sandboxes.remove(&serial) else { return };
+        let Some(Sandbox { id, origin, state, is_reported_gone, .. }) = self.sandboxes.remove(&serial) else {
+            return;
+        };
         tracing::info!("{id}: ended");
-        // A fence made by hand lasts as long as its namespace, which `adopt` looks into.
-        if let (State::Fenced(guarded), false) = (state, origin == Origin::Command)
+        // A fence made by hand lasts as long as its namespace, which `adopt` looks into. So does that of a
+        // pod which is not known to be gone, since the kubelet may start its container there again.
+        let may_resume = origin == Origin::Command || (origin == Origin::Kubernetes && !is_reported_gone);
+        if let (State::Fenced(guarded), false) = (state, may_resume)
             && let Err(error) = self.services.fences.release(guarded.fence)
         {
             tracing::warn!("{id}: cannot take its fence down yet: {}", error_chain(&error));

@@ -76,7 +76,7 @@ pub struct Keeper {
     is_ready: bool,
     /// Whether a proof has changed since the last status.
     is_news: bool,
-    troubles: [Trouble; 2],
+    troubles: [Trouble; 3],
 }
 
 impl Keeper {
@@ -94,7 +94,8 @@ impl Keeper {
             runtimes: Vec::new(),
             is_ready: false,
             is_news: false,
-            troubles: ["reading the fences", "writing the status"].map(Trouble::new),
+            troubles: ["reading the fences", "writing the status", "taking over an earlier fence"]
+                .map(Trouble::new),
         }
     }
 
@@ -187,10 +188,7 @@ impl Keeper {
     }
 
     fn advance_gate(&self) {
-        // A sandbox that the trust policy does not list yet has had no audit that could cover its calls.
-        let trusted =
-            self.sandboxes.values().filter(|it| it.policy.as_ref().is_some_and(|policy| policy.is_trusted));
-        let proofs: Vec<_> = trusted.filter_map(Sandbox::fresh_proof).cloned().collect();
+        let proofs: Vec<_> = self.sandboxes.values().filter_map(Sandbox::proof_in_force).cloned().collect();
         self.services.in_force.send_if_modified(|known| {
             let is_changed = !known.iter().map(Arc::as_ptr).eq(proofs.iter().map(Arc::as_ptr));
             *known = Arc::new(proofs);
@@ -206,7 +204,7 @@ impl Keeper {
                 sandbox.guarded().and_then(|it| self.services.fences.counters(&it.fence.record).ok());
             let mut row = sandbox.row(counters.unwrap_or_default());
             let admits =
-                |gate: Strictness| sandbox.fresh_proof().is_some_and(|proof| gate.admits(&proof.claims));
+                |gate: Strictness| sandbox.proof_in_force().is_some_and(|proof| gate.admits(&proof.claims));
             row.calls_allowed = self.gate.map(admits);
             row
         };

@@ -217,21 +217,29 @@ fn enforcement(fences: &Fences, fence: &Fence) -> Row {
     if fence.record.mode == Mode::Audit {
         return Row::not(Verdict::Open, Path::Fence, "the fence only audits, and blocks nothing", ENFORCE);
     }
-    let is_live = |record| {
-        fences
-            .reopen(record)
-            .is_ok_and(|other| other.is_some_and(|it| it.processes().is_ok_and(|all| !all.is_empty())))
-    };
-    let others = fences.find(&fence.record.id).unwrap_or_default().into_iter();
-    match others.filter(|other| other.netns != fence.record.netns).any(is_live) {
-        true => Row::not(
+    match has_rival(fences, fence) {
+        Err(error) => Row::unread(Path::Fence, &*error),
+        Ok(true) => Row::not(
             Verdict::Open,
             Path::Fence,
             "another running sandbox claims the same id",
             "stop the impostor",
         ),
-        false => Row::closed(Path::Fence, format!("enforcing, {} topology", fence.record.topology.name())),
+        Ok(false) => {
+            Row::closed(Path::Fence, format!("enforcing, {} topology", fence.record.topology.name()))
+        }
     }
+}
+
+fn has_rival(fences: &Fences, fence: &Fence) -> Result<bool, Box<dyn std::error::Error>> {
+    for record in fences.find(&fence.record.id)?.into_iter().filter(|it| it.netns != fence.record.netns) {
+        match fences.reopen(record) {
+            Ok(Some(other)) if !other.processes()?.is_empty() => return Ok(true),
+            Err(error) if !error.is_gone() => return Err(error.into()),
+            _ => {}
+        }
+    }
+    Ok(false)
 }
 
 impl fmt::Display for Path {

@@ -43,14 +43,17 @@ pub fn row(inside: &[u32], host: &HostSockets) -> io::Result<Row> {
             Err(error) if is_gone(&error) => continue,
             view => view?,
         };
-        for mount in mounts.iter().filter(|mount| can_hold_sockets(&mount.fs_type)) {
+        for mount in &mounts {
             // A socket that is a mount of its own, whoever bound it, or one of the host's below the mount.
             let below = host.0.get(&mount.device).into_iter().flatten();
             let below =
                 below.filter_map(|socket| Some(mount.point.join(socket.strip_prefix(&mount.root).ok()?)));
-            let paths = below.chain([mount.point.clone()]).filter(|path| !path.starts_with(CHANNEL));
-            for path in paths {
-                found.extend(is_socket(&root, &path)?.map(|_| path));
+            let may_ask = can_be_asked(&mount.fs_type);
+            let paths = below.chain(may_ask.then(|| mount.point.clone()));
+            for path in paths.filter(|path| !path.starts_with(CHANNEL)) {
+                if !may_ask || is_socket(&root, &path)?.is_some() {
+                    found.insert(path);
+                }
             }
         }
     }
@@ -66,8 +69,8 @@ fn view(process: impl AsRef<FsPath>) -> io::Result<(Vec<Mount>, File)> {
     Ok((mounts::of(&process)?, File::open(process.as_ref().join("root"))?))
 }
 
-/// Asking a FUSE or network file system could also hang.
-fn can_hold_sockets(fs_type: &str) -> bool {
+/// A FUSE or network file system could hang, so there the host's table is believed. The rest hold no sockets.
+fn can_be_asked(fs_type: &str) -> bool {
     let never =
         ["proc", "sysfs", "cgroup", "devpts", "mqueue", "nsfs", "bpf", "fuse", "nfs", "cifs", "autofs"];
     !never.iter().any(|name| fs_type.starts_with(name))
