@@ -31,7 +31,7 @@ fn key() -> SigningKey {
 }
 
 fn mint(capabilities: &str) -> Option<Chain> {
-    let (capabilities, ttl) = (capabilities.parse().ok()?, Duration::from_secs(60));
+    let (capabilities, ttl) = (capabilities.parse().ok()?, Duration::from_secs(3600));
     Grant { capabilities, gate: None, ttl, terminal: false }.mint(&key(), &key().public_key()).ok()
 }
 

@@ -47,10 +47,14 @@ fn seeds() -> Vec<Vec<u8>> {
     let [log, checkpoint] = original();
     let first = const_hex::decode(log.split(|&byte| byte == b'\n').next().unwrap()).unwrap();
     let receipt: Receipt = ciborium::from_reader(&first[..]).unwrap();
+    let mut newer = receipt.payload.clone();
+    let version = newer.windows(2).position(|pair| pair == b"1?").unwrap();
+    newer[version] = b'2';
     vec![
         seed(0, &log),
         seed(0, &log[..log.len() - 9]),
         seed(1, checkpoint),
+        seed(2, newer),
         seed(2, receipt.payload),
         seed(3, "a=b&seq=9 é"),
         seed(4, repo_text(&format!("{PROOF}/proof.json"))),
@@ -147,9 +151,14 @@ fn signed_payload(payload: &[u8]) -> bool {
     let receipt = Receipt { receipt_version: RECEIPT_VERSION, payload, signer_key, signature };
     let mut bytes = Vec::new();
     ciborium::into_writer(&receipt, &mut bytes).unwrap();
-    let entry = Entry::read(const_hex::encode(bytes).as_bytes()).ok();
+    let entry = Entry::read(const_hex::encode(bytes).as_bytes());
+    if entry.as_ref().is_err_and(|bad| bad.to_string().contains("newer")) {
+        let id = receipt.verify_signature().unwrap().authorizer_id.unwrap();
+        assert!(id.starts_with("tenuo-agent/") && !id.starts_with("tenuo-agent/1?"), "{id}");
+        return false;
+    }
     let exported =
-        entry.map(|entry| export(Place { file: Path::new("x"), line: 1 }, &entry)["action"].clone());
+        entry.ok().map(|entry| export(Place { file: Path::new("x"), line: 1 }, &entry)["action"].clone());
     assert_eq!(exported, receipt.verify_signature().ok().map(|payload| payload.action.into()));
     exported.is_some()
 }
