@@ -136,13 +136,17 @@ impl Log {
         };
         let open = file.metadata()?;
         let in_place = fs::metadata(&self.path).is_ok_and(|named| named.ino() == open.ino());
-        if head != upkeep.synced {
-            if std::mem::replace(&mut upkeep.has_sync_failed, true) && in_place {
-                write_again(&self.path, upkeep.synced_bytes)?;
+        let mut sync = |head: Head, bytes: u64| {
+            if head != upkeep.synced {
+                if std::mem::replace(&mut upkeep.has_sync_failed, true) && in_place {
+                    write_again(&self.path, upkeep.synced_bytes)?;
+                }
+                file.sync_data()?;
+                (upkeep.synced, upkeep.synced_bytes, upkeep.has_sync_failed) = (head, bytes, false);
             }
-            file.sync_data()?;
-            (upkeep.synced, upkeep.synced_bytes, upkeep.has_sync_failed) = (head, open.len(), false);
-        }
+            io::Result::Ok(())
+        };
+        sync(head, open.len())?;
         if in_place && open.len() < self.segment_bytes {
             return Ok(());
         }
@@ -150,12 +154,15 @@ impl Log {
             let mut tail = self.tail.lock();
             if in_place {
                 cut_torn_line(&file)?;
+            }
+            // What came meanwhile, while a failure can still be mended.
+            sync(tail.head, file.metadata()?.len())?;
+            if in_place {
                 fs::rename(&self.path, files::segment(&self.path, tail.head.sequence))?;
             }
             tail.file = Arc::new(open_to_append(&self.path)?);
             upkeep.synced_bytes = 0;
         }
-        file.sync_data()?;
         File::open(folder_of(&self.path))?.sync_all()
     }
 }
