@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::proof::policy::{Cause, Finding};
 use crate::proof::{PolicyPart, Verdict};
 use crate::sandbox_id::SandboxId;
 use crate::statefile::{self, Stored};
@@ -67,8 +68,13 @@ pub fn has_lost_sight(old: &PolicyPart, new: &PolicyPart) -> bool {
     else {
         return false;
     };
+    // A name that was taken out of the policy has no addresses either, but nothing waits on it.
+    let waits_on = |doubt: &Finding, name: &String| {
+        is.protected.iter().any(|server| server.host == *name)
+            || (doubt.cause == Cause::Unresolved && doubt.message.split(' ').next() == Some(name))
+    };
     let lost = was.addresses.keys().filter(|name| !is.addresses.contains_key(*name));
-    let mut doubts = lost.flat_map(|name| is.findings.iter().filter(move |it| it.message.contains(name)));
+    let mut doubts = lost.flat_map(|name| is.findings.iter().filter(move |doubt| waits_on(doubt, name)));
     doubts
         .any(|doubt| was.findings.iter().any(|hole| hole.verdict == Verdict::Open && hole.rule == doubt.rule))
 }
@@ -88,23 +94,31 @@ network_policies:
     endpoints: [{host: mcp.example, port: 80, protocol: mcp, enforcement: enforce, mcp: {allow_all_known_mcp_methods: true}}]
     binaries: [{path: /bin/a}]
   RULE:
-    endpoints: [{host: 192.0.2.1, port: 80}]
+    endpoints: [{host: OTHER, port: 80}]
     binaries: [{path: /bin/a}]
 ";
 
-    fn part(rule: &str, resolves: bool) -> PolicyPart {
-        let policy = Policy::parse(&POLICY.replace("RULE", rule)).unwrap();
-        let known = resolves.then(|| ("mcp.example".into(), ["192.0.2.1".parse().unwrap()].into()));
+    /// The audit of a rule for the `other` host, while all `names` lead to one address.
+    fn part(rule: &str, other: &str, names: &[&str]) -> PolicyPart {
+        let policy = Policy::parse(&POLICY.replace("RULE", rule).replace("OTHER", other)).unwrap();
+        let known = names.iter().map(|&name| (name.into(), ["192.0.2.1".parse().unwrap()].into()));
         let audit = audit(&policy, &Question::new(mcp_servers(&policy)), |_| Addresses::from_iter(known));
         PolicyPart { verdict: audit.verdict, source: String::new(), audit: Some(audit) }
     }
 
     #[test]
-    fn a_hole_stays_while_its_rule_does_though_the_name_stops_resolving() {
-        let (open, blind) = (part("direct", true), part("direct", false));
-        assert_eq!((open.verdict, blind.verdict), (Verdict::Open, Verdict::Unknown));
-        assert!(has_lost_sight(&open, &blind));
-        assert!(!has_lost_sight(&open, &part("another", false)));
+    fn a_hole_stays_while_its_rule_does_though_a_name_stops_resolving() {
+        let names = ["mcp.example", "example"];
+        let stays = |open: &PolicyPart, new: PolicyPart| {
+            assert_eq!((open.verdict, new.verdict), (Verdict::Open, Verdict::Unknown));
+            has_lost_sight(open, &new)
+        };
+        let by_address = part("a", "192.0.2.1", &names);
+        assert!(stays(&by_address, part("a", "192.0.2.1", &[])));
+        assert!(!stays(&by_address, part("b", "192.0.2.1", &[])));
+        let by_name = part("a", "example", &names);
+        assert!(stays(&by_name, part("a", "example", &names[..1])));
+        assert!(!stays(&by_name, part("a", "'*.other.test'", &names)));
     }
 
     #[tokio::test]
@@ -112,7 +126,7 @@ network_policies:
         let dir = tempfile::tempdir().unwrap();
         let (open, ids) = (OpenPolicies::new(dir.path()), ["listed", "gone"].map(|id| id.parse().unwrap()));
         for id in &ids {
-            open.note(id, &part("direct", true), true).await;
+            open.note(id, &part("a", "192.0.2.1", &["mcp.example"]), true).await;
         }
         let known = || ids.each_ref().map(|id| open.recall(id).is_some());
         let unlisted = open.prune(|id| *id == ids[0], &HashSet::new());

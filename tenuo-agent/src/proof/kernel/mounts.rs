@@ -43,7 +43,7 @@ pub fn row(inside: &[u32], host: &HostSockets) -> io::Result<Row> {
             Err(error) if is_gone(&error) => continue,
             view => view?,
         };
-        for mount in &mounts {
+        for (index, mount) in mounts.iter().enumerate() {
             // A socket that is a mount of its own, whoever bound it, or one of the host's below the mount.
             let below = host.0.get(&mount.device).into_iter().flatten();
             let below =
@@ -51,7 +51,13 @@ pub fn row(inside: &[u32], host: &HostSockets) -> io::Result<Row> {
             let may_ask = can_be_asked(&mount.fs_type);
             let paths = below.chain(may_ask.then(|| mount.point.clone()));
             for path in paths.filter(|path| !path.starts_with(CHANNEL)) {
-                if !may_ask || is_socket(&root, &path)?.is_some() {
+                let covers =
+                    |later: &Mount| later.point.starts_with(&mount.point) && path.starts_with(&later.point);
+                let is_in_reach = match may_ask {
+                    true => is_socket(&root, &path)?.is_some(),
+                    false => !mounts[index + 1..].iter().any(covers),
+                };
+                if is_in_reach {
                     found.insert(path);
                 }
             }

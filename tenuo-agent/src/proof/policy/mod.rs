@@ -47,7 +47,7 @@ impl Question {
 /// A server whose calls need a warrant.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Protected {
-    host: String,
+    pub host: String,
     /// `None` stands for every port.
     port: Option<u16>,
     /// Used only to write example requests.
