@@ -83,7 +83,7 @@ pub struct Options {
     /// The receipt log [default: receipts/receipts.jsonl in the state folder]
     #[arg(long, value_name = "FILE", help_heading = "Receipts")]
     pub receipt_log: Option<PathBuf>,
-    /// What each sandbox's allowed calls may add to the log in a day; 0 for no limit
+    /// What each sandbox's allowed calls, with their results and approvals, may store in a day; 0 for no limit
     #[arg(long, value_name = "MIB", default_value_t = crate::receipts::DEFAULT_MIB_PER_DAY, help_heading = "Receipts")]
     pub receipt_mib_per_day: u64,
     /// Accepted for tenuo-openshell's sake; receipts are always required

@@ -5,11 +5,14 @@
 use std::io;
 use std::sync::{Arc, Weak};
 
+use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 
-/// Each takes four descriptors. Further connections share those that have the fewest.
-const MAX_THREADS: usize = 256;
+/// Further connections share those that have the fewest.
+const MAX_THREADS: u64 = 256;
+/// Each takes four descriptors, and together they get a quarter of those that the process may have.
+const DESCRIPTORS_PER_THREAD: u64 = 4 * 4;
 
 pub struct Threads {
     /// Each lives for as long as a connection holds it.
@@ -19,7 +22,8 @@ pub struct Threads {
 
 impl Default for Threads {
     fn default() -> Self {
-        Self { running: Mutex::default(), limit: MAX_THREADS }
+        let room = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(most, _)| most / DESCRIPTORS_PER_THREAD);
+        Self { running: Mutex::default(), limit: room.min(MAX_THREADS) as usize }
     }
 }
 
@@ -38,18 +42,33 @@ impl Threads {
     fn choose(&self) -> io::Result<Arc<Runtime>> {
         let mut running = self.running.lock();
         running.retain(|thread| thread.strong_count() > 0);
-        if running.len() >= self.limit
-            && let Some(thread) = running.iter().min_by_key(|it| it.strong_count()).and_then(Weak::upgrade)
-        {
+        let least_busy = || running.iter().min_by_key(|it| it.strong_count()).and_then(Weak::upgrade);
+        if let Some(thread) = (running.len() >= self.limit).then(least_busy).flatten() {
             return Ok(thread);
         }
-        // Only this kind of runtime can hand its tasks on, while a slow check keeps its thread.
-        let thread =
-            Builder::new_multi_thread().worker_threads(1).thread_name("calls").enable_all().build()?;
-        let thread = Arc::new(thread);
-        running.push(Arc::downgrade(&thread));
-        Ok(thread)
+        match start() {
+            Ok(thread) => {
+                running.push(Arc::downgrade(&thread));
+                Ok(thread)
+            }
+            // A limit of the host has the same effect as ours.
+            Err(error) => least_busy().ok_or(error),
+        }
     }
+}
+
+fn start() -> io::Result<Arc<Runtime>> {
+    // Only this kind of runtime can hand its tasks to a second thread, while a long check keeps the first.
+    let build = || {
+        Builder::new_multi_thread()
+            .worker_threads(1)
+            .max_blocking_threads(1)
+            .thread_name("calls")
+            .enable_all()
+            .build()
+    };
+    // It panics if the kernel refuses the thread.
+    Ok(std::panic::catch_unwind(build).map_err(|_| io::Error::from_raw_os_error(libc::EAGAIN))??.into())
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::error::Error;
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use hyper::body::Incoming;
@@ -38,8 +39,8 @@ use crate::trouble::Trouble;
 const MAX_MESSAGE_BYTES: usize = 5 << 20;
 /// Of one connection. OpenShell's supervisor opens at most 64, and more wait.
 const MAX_STREAMS: u32 = 256;
-/// For a handshake, and for a request to arrive whole and get its turn. A response's stream lasts as long
-/// as the response.
+/// For a handshake, for a connection's first good token, and for a request to arrive whole and get its turn.
+/// A response's stream lasts as long as the response.
 const MAX_WAIT: Duration = Duration::from_secs(10);
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 /// How long calls in progress get to finish at the end.
@@ -121,16 +122,26 @@ impl Transport {
             },
             None => Either::Right(stream),
         };
-        let last_token = LastToken::default();
+        let (last_token, is_known) = (LastToken::default(), AtomicBool::new(false));
         let mut connection = pin!(
             http2::Builder::new(TokioExecutor::new())
                 .timer(TokioTimer::new())
                 .max_concurrent_streams(MAX_STREAMS)
                 .keep_alive_interval(KEEP_ALIVE)
-                .serve_connection(TokioIo::new(stream), service_fn(|it| self.answer(it, &last_token)))
+                .serve_connection(
+                    TokioIo::new(stream),
+                    service_fn(|it| self.answer(it, &last_token, &is_known))
+                )
         );
-        if let Some(ended) = self.stop.run_until_cancelled(connection.as_mut()).await {
-            return ended.map_err(io::Error::other);
+        let stays_a_stranger = async {
+            sleep(MAX_WAIT).await;
+            if is_known.load(Relaxed) {
+                std::future::pending().await
+            }
+        };
+        tokio::select! {
+            ended = connection.as_mut() => return ended.map_err(io::Error::other),
+            _ = self.stop.run_until_cancelled(stays_a_stranger) => {}
         }
         connection.as_mut().graceful_shutdown();
         timeout(DRAIN, connection).await?.map_err(io::Error::other)
@@ -141,8 +152,10 @@ impl Transport {
         &self,
         mut request: http::Request<Incoming>,
         last_token: &LastToken,
+        is_known: &AtomicBool,
     ) -> impl Future<Output = Result<http::Response<tonic::body::Body>, Infallible>> + use<> {
         let answer = self.service.identify(request.headers(), last_token).map(|caller| {
+            is_known.store(true, Relaxed);
             request.extensions_mut().insert(caller);
             timeout(MAX_WAIT, self.routes.clone().call(request))
         });

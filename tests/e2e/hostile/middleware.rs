@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use tenuo_tests::hostile::{GATED_TOOL, Holder, INPUTS, TOOL};
-use tenuo_tests::{Lab, Shared, eventually, memory};
+use tenuo_tests::{Lab, Shared, Supervisor, eventually, memory};
 use tonic::Code;
 
 use super::runtime;
@@ -103,18 +103,41 @@ fn connections_past_the_limit_on_threads_are_served_and_leave_nothing_behind() {
     let shared = Shared::start(&lab, &["box"]);
     let call = Holder::new(&shared.issuer).plain(TOOL);
     let child = procfs::process::Process::new(shared.agent.child().cast_signed()).unwrap();
-    let threads = || {
-        let all = child.tasks().unwrap().flatten().filter_map(|task| task.stat().ok());
-        all.filter(|task| task.comm == "calls").count()
-    };
+    let threads = || threads(shared.agent.child());
     let descriptors = child.fd_count().unwrap();
     runtime().block_on(async {
         let supervisors: Vec<_> = (0..300).map(|_| shared.supervisor("box")).collect();
         for supervisor in &supervisors {
             assert_eq!(supervisor.ask(supervisor.evaluation(call.clone())).await.unwrap().0, "allow");
         }
-        assert!((256..300).contains(&threads()), "{}", threads());
+        assert!((64..300).contains(&threads()), "{}", threads());
     });
     println!("peak: {} MiB", memory::peak_mib(shared.agent.child()));
     eventually("their end", || (threads() == 0 && child.fd_count().unwrap() <= descriptors).then_some(()));
+}
+
+#[test]
+#[ignore = "waits for a timeout"]
+fn a_connection_that_shows_no_good_token_loses_its_thread() {
+    let lab = Lab::new();
+    let shared = Shared::start(&lab, &["box"]);
+    let (call, child) = (Holder::new(&shared.issuer).plain(TOOL), shared.agent.child());
+    // Its connections answer pings while this thread waits.
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let _entered = runtime.enter();
+    let (known, mut stranger) = (shared.supervisor("box"), shared.supervisor("box"));
+    stranger.bearer = "Bearer none".parse().unwrap();
+    let ask = |caller: &Supervisor| runtime.block_on(caller.ask(caller.evaluation(call.clone())));
+    assert_eq!(ask(&known).unwrap().0, "allow");
+    assert_eq!(ask(&stranger).unwrap_err().code(), Code::Unauthenticated);
+    eventually("only the known caller's to be left", || (threads(child) == 1).then_some(()));
+
+    stranger.bearer = known.bearer.clone();
+    eventually("it to connect again", || ask(&stranger).ok());
+}
+
+/// Those that serve connections.
+fn threads(pid: u32) -> usize {
+    let all = procfs::process::Process::new(pid.cast_signed()).unwrap().tasks().unwrap();
+    all.flatten().filter(|task| task.stat().is_ok_and(|it| it.comm == "calls")).count()
 }

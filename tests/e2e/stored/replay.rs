@@ -48,7 +48,7 @@ fn spend(dir: &Path, url: Option<&str>, claims: &[Claim]) -> Result<Vec<Spending
             answers.push(store.spend(vec![claim.clone()], THEN).await?);
         }
         store.upkeep(THEN).await?;
-        if let ReplayStore::Embedded(store) = store {
+        if let ReplayStore::Embedded(store, _) = store {
             store.forget_expired(THEN, Instant::now() + Duration::from_secs(3600))?;
         }
         Ok(answers)

@@ -14,6 +14,7 @@ use tenuo::approval::ApprovalPayload;
 use tenuo::planes::DEFAULT_CLOCK_TOLERANCE_SECS;
 use tenuo::warrant::{POP_MAX_WINDOWS, POP_TIMESTAMP_WINDOW_SECS};
 use tenuo::{PublicKey, Signature};
+use tokio::runtime::Handle;
 
 use crate::statefile::StateError;
 use embedded::Embedded;
@@ -136,7 +137,8 @@ impl ReplayError {
 }
 
 pub enum ReplayStore {
-    Embedded(Arc<Embedded>),
+    /// With the runtime that opened it, on whose threads every sandbox waits for the disk.
+    Embedded(Arc<Embedded>, Handle),
     Valkey(Box<Valkey>),
 }
 
@@ -148,7 +150,7 @@ impl ReplayStore {
     ) -> Result<Self, ReplayError> {
         Ok(match valkey {
             Some(settings) => Self::Valkey(Box::new(Valkey::open(settings, state_dir, now).await?)),
-            None => Self::Embedded(Arc::new(Embedded::open(state_dir, now)?)),
+            None => Self::Embedded(Arc::new(Embedded::open(state_dir, now)?), Handle::current()),
         })
     }
 
@@ -157,12 +159,12 @@ impl ReplayStore {
         match self {
             _ if claims.is_empty() => Ok(Spending::Spent),
             Self::Valkey(store) => store.spend(&claims, now).await,
-            Self::Embedded(store) if claims.iter().all(|claim| claim.kind == Kind::Proof) => {
+            Self::Embedded(store, _) if claims.iter().all(|claim| claim.kind == Kind::Proof) => {
                 Ok(store.spend(&claims)?)
             }
-            Self::Embedded(store) => {
+            Self::Embedded(store, home) => {
                 let store = store.clone();
-                Ok(tokio::task::spawn_blocking(move || store.spend(&claims)).await??)
+                Ok(home.spawn_blocking(move || store.spend(&claims)).await??)
             }
         }
     }
@@ -171,9 +173,9 @@ impl ReplayStore {
     pub async fn upkeep(&self, now: i64) -> Result<(), ReplayError> {
         match self {
             Self::Valkey(store) => store.check(now).await,
-            Self::Embedded(store) => {
+            Self::Embedded(store, home) => {
                 let store = store.clone();
-                Ok(tokio::task::spawn_blocking(move || store.forget_expired(now, Instant::now())).await??)
+                Ok(home.spawn_blocking(move || store.forget_expired(now, Instant::now())).await??)
             }
         }
     }
