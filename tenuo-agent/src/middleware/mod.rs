@@ -12,6 +12,7 @@ pub mod proto;
 mod response;
 mod service;
 mod threads;
+mod tls;
 mod token;
 mod transport;
 
@@ -70,8 +71,8 @@ pub struct Credentials {
 pub enum ServeError {
     #[error(transparent)]
     Open(#[from] OpenError),
-    #[error("cannot use the TLS certificate and key; give a PEM chain and its unencrypted PEM key")]
-    Tls(#[source] Box<dyn std::error::Error + Send + Sync>),
+    #[error("cannot use the TLS certificate and key")]
+    Tls(#[from] tls::BadIdentity),
     #[error(
         "--insecure-dev checks no caller, so it listens on loopback only; use TLS and the gateway's key for {0}"
     )]
@@ -104,7 +105,7 @@ impl Server {
     pub async fn open(config: Config) -> Result<Self, ServeError> {
         let (tls, callers) = match &config.security {
             Security::Tls(credentials) => (
-                Some(transport::tls(credentials).map_err(ServeError::Tls)?),
+                Some(tls::acceptor(&credentials.certificate_pem, &credentials.key_pem)?),
                 Some(Callers::new(credentials, &config.audience)),
             ),
             Security::InsecureDev => {

@@ -7,10 +7,8 @@ use std::time::Duration;
 
 use clap::Parser;
 use clap::builder::BoolishValueParser;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::sign::CertifiedKey;
 
+use super::tls::{self, BadIdentity};
 use super::{Config, Credentials, Security, ServeError, default_audience};
 use crate::authority::{self, Settings};
 use crate::keys::{self, KeyError};
@@ -143,9 +141,11 @@ pub enum OptionError {
     #[error(transparent)]
     Store(#[from] InvalidStore),
     #[error(
-        "cannot use the TLS certificate {certificate} with {key}; give a PEM chain and its unencrypted PEM key"
+        "{0} is not PEM; if it is DER, convert it with `openssl x509` or `openssl pkey`, and `-inform der`"
     )]
-    Identity { certificate: PathBuf, key: PathBuf },
+    NotPem(PathBuf),
+    #[error("cannot use the TLS certificate {certificate} with the key {key}")]
+    Identity { certificate: PathBuf, key: PathBuf, source: BadIdentity },
 }
 
 impl Options {
@@ -200,10 +200,14 @@ impl Options {
             }
             (true, None, None, None, None) => Ok(Security::InsecureDev),
             (false, Some(certificate), Some(key), Some(gateway_key), Some(gateway_id)) => {
-                let certificate_pem: Vec<u8> = userfile::read_text(certificate, MAX_PEM_BYTES)?.into();
-                let key_pem: Vec<u8> = userfile::read_text(key, MAX_PEM_BYTES)?.into();
-                if !is_identity(&certificate_pem, &key_pem) {
-                    return Err(OptionError::Identity { certificate: certificate.clone(), key: key.clone() });
+                let (certificate_pem, key_pem) = (read_pem(certificate)?, read_pem(key)?);
+                // Tried before the server starts, so that a reload with a bad pair is refused.
+                if let Err(source) = tls::acceptor(&certificate_pem, &key_pem) {
+                    return Err(OptionError::Identity {
+                        certificate: certificate.clone(),
+                        key: key.clone(),
+                        source,
+                    });
                 }
                 Ok(Security::Tls(Box::new(Credentials {
                     certificate_pem,
@@ -221,9 +225,9 @@ impl Options {
     }
 }
 
-/// Tried before the server starts, so that a reload with a bad pair is refused.
-fn is_identity(certificate_pem: &[u8], key_pem: &[u8]) -> bool {
-    let chain = CertificateDer::pem_slice_iter(certificate_pem).collect::<Result<Vec<_>, _>>();
-    let (Ok(chain), Ok(key)) = (chain, PrivateKeyDer::from_pem_slice(key_pem)) else { return false };
-    CertifiedKey::from_der(chain, key, &rustls::crypto::aws_lc_rs::default_provider()).is_ok()
+fn read_pem(path: &Path) -> Result<Vec<u8>, OptionError> {
+    match userfile::read_text(path, MAX_PEM_BYTES) {
+        Err(FileError::NotText { path }) => Err(OptionError::NotPem(path)),
+        text => Ok(text?.into()),
+    }
 }

@@ -42,15 +42,20 @@ impl Service {
 
     pub fn identify(&self, headers: &HeaderMap, last: &LastToken) -> Result<Caller, Status> {
         let Some(callers) = &self.callers else { return Ok(Caller::Unchecked) };
-        let now = unix_now();
         let header = headers.get("authorization").and_then(|value| value.to_str().ok());
-        callers.identify(header, last, now).map_err(|problem| {
+        callers.identify(header, last, unix_now()).map_err(|problem| {
             self.metrics.refused_callers.inc();
-            if self.last_refusal_logged.swap(now / 10, Relaxed) != now / 10 {
-                tracing::warn!("refusing a caller: {problem}");
-            }
+            self.log_refusal(problem);
             Status::unauthenticated(problem)
         })
+    }
+
+    /// At most one in 10 seconds, since anyone can cause them.
+    pub fn log_refusal(&self, problem: impl std::fmt::Display) {
+        let period = unix_now() / 10;
+        if self.last_refusal_logged.swap(period, Relaxed) != period {
+            tracing::warn!("refusing a caller: {problem}");
+        }
     }
 
     /// Every request of every kind is decided, counted and logged here.

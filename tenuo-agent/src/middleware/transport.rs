@@ -1,7 +1,6 @@
 //! Takes connections, and serves gRPC on each: TLS, HTTP/2, the caller's token and the time limits.
 
 use std::convert::Infallible;
-use std::error::Error;
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
@@ -13,10 +12,6 @@ use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use rustls::ServerConfig;
-use rustls::crypto::aws_lc_rs;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -27,7 +22,6 @@ use tonic::Status;
 use tonic::codegen::Service as _;
 use tonic::service::Routes;
 
-use super::Credentials;
 use super::caller::LastToken;
 use super::proto::http_response_pre_return_server::HttpResponsePreReturnServer;
 use super::proto::supervisor_middleware_server::SupervisorMiddlewareServer;
@@ -45,16 +39,6 @@ const MAX_WAIT: Duration = Duration::from_secs(10);
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 /// How long calls in progress get to finish at the end.
 const DRAIN: Duration = Duration::from_secs(2);
-
-pub fn tls(credentials: &Credentials) -> Result<TlsAcceptor, Box<dyn Error + Send + Sync>> {
-    let chain = CertificateDer::pem_slice_iter(&credentials.certificate_pem).collect::<Result<_, _>>()?;
-    let mut config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(chain, PrivateKeyDer::from_pem_slice(&credentials.key_pem)?)?;
-    config.alpn_protocols = vec![b"h2".into()];
-    Ok(Arc::new(config).into())
-}
 
 pub struct Transport {
     tls: Option<TlsAcceptor>,
@@ -82,14 +66,20 @@ impl Transport {
             threads: Threads::default(),
             connections: TaskTracker::new(),
             stop: CancellationToken::new(),
-            trouble: Mutex::new(Trouble::new("starting a thread for a connection")),
+            trouble: Mutex::new(Trouble::new(
+                "starting a thread, which needs room under the limits on tasks and open files,",
+            )),
         })
     }
 
     /// Its connections outlive this future, until [`Self::close`].
     pub async fn accept(self: &Arc<Self>, listener: TcpListener) -> Infallible {
+        let mut trouble =
+            Trouble::new("taking a connection, which needs room under the limit on open files,");
         loop {
-            let Ok(stream) = listener.accept().await.and_then(|(stream, _)| stream.into_std()) else {
+            let accepted = listener.accept().await.and_then(|(stream, _)| stream.into_std());
+            trouble.report(&accepted);
+            let Ok(stream) = accepted else {
                 // With no descriptor left, `accept` fails at once for as long as a caller waits.
                 sleep(Duration::from_millis(50)).await;
                 continue;
@@ -117,7 +107,7 @@ impl Transport {
         let stream = TcpStream::from_std(stream)?;
         let stream = match &self.tls {
             Some(tls) => match self.stop.run_until_cancelled(timeout(MAX_WAIT, tls.accept(stream))).await {
-                Some(accepted) => Either::Left(accepted??),
+                Some(accepted) => Either::Left(accepted?.inspect_err(|error| self.explain(error))?),
                 None => return Ok(()),
             },
             None => Either::Right(stream),
@@ -145,6 +135,16 @@ impl Transport {
         }
         connection.as_mut().graceful_shutdown();
         timeout(DRAIN, connection).await?.map_err(io::Error::other)
+    }
+
+    /// A caller that only looks whether the port is open is not worth a line.
+    fn explain(&self, handshake: &io::Error) {
+        if handshake.kind() == io::ErrorKind::InvalidData {
+            self.service.log_refusal(format_args!(
+                "its TLS handshake failed ({handshake}); register the middleware with an https:// endpoint, \
+                 and with the authority of a certificate that is in date and has that name"
+            ));
+        }
     }
 
     /// A message is read whole before its method runs, so strangers are turned away before that.
