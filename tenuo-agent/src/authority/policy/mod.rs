@@ -51,6 +51,11 @@ pub enum PolicyError {
     Rollback { what: String, offered: u64, floor: u64, record: PathBuf },
     #[error("{0} was in force and is gone; restore it, or replace it by a newer list")]
     ListDropped(String),
+    #[error(
+        "{list} is gone, and its issuer's top-level list lacks {count} of its ids, such as {first}; \
+         `tenuo-agent revoke` them, or restore it"
+    )]
+    IdsDropped { list: String, count: usize, first: tenuo::WarrantId },
     #[error("{0}")]
     Edit(String),
 }

@@ -55,6 +55,10 @@ impl RevocationList {
         self.content.digest
     }
 
+    pub(super) fn ids(&self) -> impl Iterator<Item = WarrantId> {
+        self.content.ids.iter().copied().map(WarrantId::from_bytes)
+    }
+
     /// A hash that stays the same when the same ids are signed again.
     pub(super) fn ids_digest(&self) -> [u8; 32] {
         self.content.ids_digest

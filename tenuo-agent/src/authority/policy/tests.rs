@@ -72,11 +72,16 @@ fn a_destination_matches_only_itself() {
 }
 
 #[test]
-fn only_the_same_issuers_list_may_take_the_place_of_a_sandboxs_own() {
+fn only_the_same_issuers_list_with_the_same_ids_may_take_the_place_of_a_sandboxs_own() {
     use serde_json::{Value, json};
     let [issuer, other] = [1, 2].map(|byte| tenuo::SigningKey::from_bytes(&[byte; 32]));
-    let list = |key| {
-        let list = tenuo::SignedRevocationList::builder().version(1).build(key).unwrap();
+    let ids = [tenuo::WarrantId::new().to_string()];
+    let list = |key, version, ids: &[String]| {
+        let list = tenuo::SignedRevocationList::builder()
+            .revoke_all(ids.to_vec())
+            .version(version)
+            .build(key)
+            .unwrap();
         json!({"signed_list_base64": list.to_base64().unwrap()})
     };
     let policy = |version: u64, own: Value, shared: Value| {
@@ -90,10 +95,13 @@ fn only_the_same_issuers_list_may_take_the_place_of_a_sandboxs_own() {
             .policy(crate::clock::unix_now())
             .unwrap()
     };
-    let drop_own_beside = |signer| {
-        let old = floors::raise(None, Path::new(""), &policy(1, list(&issuer), list(signer)), false).unwrap();
-        floors::raise(Some(&old), Path::new(""), &policy(2, Value::Null, list(signer)), false)
+    let drop_own_for = |signer, ids_then: &[String]| {
+        let before = policy(1, list(&issuer, 1, &ids), list(signer, 1, &[]));
+        let stored = serde_json::to_string(&floors::raise(None, Path::new(""), &before, false).unwrap());
+        let old = serde_json::from_str(&stored.unwrap()).unwrap();
+        floors::raise(Some(&old), Path::new(""), &policy(2, Value::Null, list(signer, 2, ids_then)), false)
     };
-    assert!(drop_own_beside(&issuer).is_ok());
-    assert!(matches!(drop_own_beside(&other), Err(PolicyError::ListDropped(_))));
+    assert!(drop_own_for(&issuer, &ids).is_ok());
+    assert!(matches!(drop_own_for(&issuer, &[]), Err(PolicyError::IdsDropped { count: 1, .. })));
+    assert!(matches!(drop_own_for(&other, &ids), Err(PolicyError::ListDropped(_))));
 }
