@@ -136,6 +136,15 @@ fn a_connection_that_shows_no_good_token_loses_its_thread() {
     eventually("it to connect again", || ask(&stranger).ok());
 }
 
+#[test]
+fn a_caller_without_tls_is_explained_in_the_log() {
+    let lab = Lab::new();
+    let mut shared = Shared::start(&lab, &["box"]);
+    let mut plain = std::net::TcpStream::connect("127.0.0.1:50051").unwrap();
+    std::io::Write::write_all(&mut plain, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").unwrap();
+    shared.agent.process.wait_for("with an https:// endpoint");
+}
+
 /// Those that serve connections.
 fn threads(pid: u32) -> usize {
     let all = procfs::process::Process::new(pid.cast_signed()).unwrap().tasks().unwrap();
