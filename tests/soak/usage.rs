@@ -16,7 +16,7 @@ pub fn sample(lab: &Lab, pids: &[u32]) -> Sample {
     let mut sample = Sample::new();
     for (name, pid) in ["agent", "replica 1", "replica 2", "middleware"].iter().zip(pids) {
         let process = Process::new(pid.cast_signed()).unwrap();
-        sample.push((format!("{name}, KiB"), process.status().unwrap().rssanon.unwrap(), 2048));
+        sample.push((format!("{name}, KiB"), process.status().unwrap().rssanon.unwrap(), 1024));
         sample.push((format!("{name}, descriptors"), process.fd_count().unwrap() as u64, 2));
     }
     // Events have a budget, and a proof that a receipt names is evidence as the receipt is.

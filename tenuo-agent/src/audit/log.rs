@@ -15,6 +15,8 @@ use crate::sandbox_id::SandboxId;
 /// The stream of events that name no sandbox. No sandbox id starts with `_`.
 const HOST: &str = "_host";
 const MAX_FILES: usize = 20_000;
+/// The number of the file that is being written.
+const LIVE: u64 = u64::MAX;
 /// Holds how many bytes were written since the budget was last checked, by all processes.
 const UNCHECKED: &str = ".unchecked";
 
@@ -196,6 +198,13 @@ impl Log {
     /// The caller holds the lock.
     fn streams(&self) -> io::Result<BTreeMap<String, Vec<Segment>>> {
         let mut streams = BTreeMap::<_, Vec<Segment>>::new();
+        self.each_file(|stream, segment| streams.entry(stream.into()).or_default().push(segment))?;
+        streams.values_mut().for_each(|segments| segments.sort_by_key(|segment| segment.number));
+        Ok(streams)
+    }
+
+    /// Shows each file with its stream. There is one for each sandbox there has been, so a writer keeps no list.
+    fn each_file(&self, mut see: impl FnMut(&str, Segment)) -> io::Result<()> {
         for entry in fs::read_dir(&self.dir)? {
             let entry = entry?;
             let name = entry.file_name();
@@ -205,19 +214,12 @@ impl Log {
                 continue;
             };
             let (stream, number) =
-                stem.split_once('@').map_or((stem, u64::MAX), |(id, n)| (id, n.parse().unwrap_or(0)));
+                stem.split_once('@').map_or((stem, LIVE), |(id, n)| (id, n.parse().unwrap_or(0)));
             let modified_ms = file.mtime() * 1000 + file.mtime_nsec() / 1_000_000;
-            let segment = Segment {
-                path: entry.path(),
-                identity: Identity::of(&file),
-                size: file.size(),
-                modified_ms,
-                number,
-            };
-            streams.entry(stream.into()).or_default().push(segment);
+            let (path, identity) = (entry.path(), Identity::of(&file));
+            see(stream, Segment { path, identity, size: file.size(), modified_ms, number });
         }
-        streams.values_mut().for_each(|segments| segments.sort_by_key(|segment| segment.number));
-        Ok(streams)
+        Ok(())
     }
 
     /// Appends whole lines or nothing. Says whether it began a file.
@@ -237,8 +239,12 @@ impl Log {
             return Err(error);
         }
         if size + lines.len() as u64 >= segment_size {
-            let earlier = self.streams()?.remove(stream).unwrap_or_default();
-            let number = earlier.iter().rev().nth(1).map_or(1, |segment| segment.number + 1);
+            let mut number = 1;
+            self.each_file(|name, earlier| {
+                if name == stream && earlier.number != LIVE {
+                    number = number.max(earlier.number + 1);
+                }
+            })?;
             fs::rename(&path, self.dir.join(format!("{stream}@{number}.jsonl")))?;
         }
         Ok(size == 0)
@@ -247,10 +253,12 @@ impl Log {
     /// Deletes the oldest files of the largest streams until the rest fit the budget.
     fn trim(&self) -> io::Result<()> {
         let size = |segments: &[Segment]| segments.iter().map(|segment| segment.size).sum::<u64>();
+        let (room, mut bytes, mut files) = (self.budget - self.slack(), 0, 0);
+        self.each_file(|_, segment| (bytes, files) = (bytes + segment.size, files + 1))?;
+        if bytes <= room && files <= MAX_FILES {
+            return Ok(());
+        }
         let mut streams: Vec<_> = self.streams()?.into_values().collect();
-        let mut bytes: u64 = streams.iter().map(|segments| size(segments)).sum();
-        let mut files: usize = streams.iter().map(Vec::len).sum();
-        let room = self.budget - self.slack();
         while bytes > room || files > MAX_FILES {
             let left = streams.iter_mut().filter(|segments| !segments.is_empty());
             let victim = if bytes > room {
