@@ -184,6 +184,10 @@ impl Authority {
         let (id, now) = (request.sandbox_id.parse().ok()?, Instant::now());
         let pause = PACE * (1 + request.body.len() / BODY_BYTES_PER_CALL) as u32;
         let queue = |sandbox: &Sandbox| {
+            // The kernel may have woken another sandbox's thread on this core, behind a whole batch of ours.
+            if self.rate.is_ahead(&sandbox.meter, now) {
+                std::thread::yield_now();
+            }
             sandbox.lane.queue(self.rate.is_over(&sandbox.meter, now).then_some(pause), now)
         };
         let queue = self.policy.current().sandbox(&id).and_then(queue)?;

@@ -8,6 +8,7 @@ pub const DEFAULT_CALLS_PER_SEC: u32 = 2000;
 
 /// A sandbox may be this far ahead of its rate.
 const BURST: Duration = Duration::from_secs(5);
+const FEW_CALLS: u64 = 16;
 
 /// When a sandbox will have paid for its calls so far, in nanoseconds of its `Rate`.
 #[derive(Default)]
@@ -41,6 +42,12 @@ impl Rate {
         meter.0.load(Relaxed) > nearly.as_nanos() as u64
     }
 
+    /// Whether the sandbox is drawing on its burst, by more than a few calls.
+    pub fn is_ahead(&self, meter: &Meter, at: Instant) -> bool {
+        meter.0.load(Relaxed)
+            > at.saturating_duration_since(self.epoch).as_nanos() as u64 + FEW_CALLS * self.cost
+    }
+
     /// Counts an admitted call that was costly as `calls` more.
     pub fn surcharge(&self, meter: &Meter, calls: u64) {
         if calls > 0 {
@@ -61,6 +68,8 @@ mod tests {
         assert_eq!([admitted(0), admitted(0), admitted(2), admitted(60)], [50, 0, 20, 50]);
         let is_over = |secs| rate.is_over(&meter, rate.epoch + Duration::from_secs(secs));
         assert_eq!([is_over(60), is_over(61)], [true, false]);
+        let is_ahead = |secs| rate.is_ahead(&meter, rate.epoch + Duration::from_secs(secs));
+        assert_eq!([is_ahead(63), is_ahead(64)], [true, false]);
         rate.surcharge(&meter, 15);
         assert_eq!(admitted(62), 5);
     }
