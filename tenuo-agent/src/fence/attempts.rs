@@ -100,7 +100,9 @@ impl Fences {
             ids.insert(record.netns, Some(record.id));
         }
         let uptime = Duration::from(ClockId::CLOCK_BOOTTIME.now().context(|| "read the clock")?);
-        let boot = (Utc::now() - uptime, procfs::sys::kernel::random::boot_id().unwrap_or_default());
+        // Without it the uids would differ from those of another reading, and the attempts count twice.
+        let boot_id = procfs::sys::kernel::random::boot_id().context(|| "read the boot's id")?;
+        let boot = (Utc::now() - uptime, boot_id);
         let mut all = Vec::with_capacity(keys.len());
         for key in keys {
             let attempt = self.maps.attempts.get(key)?;

@@ -133,3 +133,20 @@ fn sandboxes_that_share_or_nest_cgroups_are_counted_once_each() {
     assert_eq!(sandboxes[0].probe.tries("tcp 192.0.2.1:80"), "ECONNREFUSED");
     assert_eq!(sandboxes[2].probe.tries("tcp 192.0.2.1:80"), "ECONNREFUSED");
 }
+
+#[test]
+fn attempts_stay_in_the_kernel_while_their_uids_cannot_be_made() {
+    use nix::mount::{MsFlags, mount, umount};
+    const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+    let lab = Lab::new();
+    let mut sandbox = Workload::with_veth();
+    sandbox.fence(&lab, "box", "");
+    assert_eq!(sandbox.probe.tries("udp 10.200.0.1:53"), "EPERM");
+    // A socket cannot be opened, as no file can once the descriptors have run out.
+    let _socket = std::os::unix::net::UnixListener::bind(lab.path("socket")).unwrap();
+    mount(Some(&lab.path("socket")), BOOT_ID, None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
+    let ran = lab.agent("events").run();
+    umount(BOOT_ID).unwrap();
+    assert!(ran.expect_status(3).stderr.contains("the boot's id"));
+    assert_eq!(counted(&lab, "box"), 1);
+}
