@@ -108,7 +108,9 @@ impl Fences {
             let attempt = self.maps.attempts.get(key)?;
             all.extend(attempt.map(|attempt| describe(key, &attempt, ids[&key.sandbox].clone(), &boot)));
         }
-        all.sort_by_key(|attempts| attempts.first);
+        // The kernel lists keys again from the start if the one that it is at gets deleted.
+        all.sort_by_key(|attempts| (attempts.first, attempts.uid));
+        all.dedup_by_key(|attempts| attempts.uid);
         Ok(all)
     }
 }
