@@ -29,21 +29,88 @@ struct Floor {
     digest: [u8; 32],
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct ListFloor {
     sandbox: Option<SandboxId>,
     issuer: String,
     floor: Floor,
-    /// Of a sandbox's own list, the ids that its issuer's top-level list lacks: 16 bytes each, in base64.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    own_ids: String,
+    /// Of a sandbox's own list, the ids that its issuer's top-level list lacks.
+    #[serde(default, skip_serializing_if = "Ids::is_empty")]
+    own_ids: Ids,
+}
+
+/// Stored as 16 bytes each, in base64.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+struct Ids(Vec<[u8; 16]>);
+
+impl Ids {
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl From<Ids> for String {
+    fn from(ids: Ids) -> Self {
+        BASE64_STANDARD.encode(ids.0.as_flattened())
+    }
+}
+
+impl TryFrom<String> for Ids {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        match BASE64_STANDARD.decode(text).as_deref().map(<[u8]>::as_chunks) {
+            Ok((ids, [])) => Ok(Self(ids.to_vec())),
+            _ => Err("`own_ids` is not a whole number of warrant ids in base64"),
+        }
+    }
+}
+
+impl ListFloor {
+    fn of(list: &RevocationList, policy: &Policy) -> Self {
+        let shared = policy.lists.iter().find(|shared| shared.issuer() == list.issuer());
+        let ids = list.sandbox.iter().flat_map(|_| list.ids());
+        let own = ids.filter(|id| shared.is_none_or(|shared| !shared.revokes(id)));
+        Self {
+            sandbox: list.sandbox.clone(),
+            issuer: keys::to_hex(list.issuer()),
+            floor: Floor { version: list.version(), digest: list.ids_digest() },
+            own_ids: Ids(own.map(|id| *id.as_bytes()).collect()),
+        }
+    }
+
+    fn key(&self) -> (Option<SandboxId>, String) {
+        (self.sandbox.clone(), self.issuer.clone())
+    }
+
+    fn name(&self) -> String {
+        revocation::describe(self.sandbox.as_ref(), &self.issuer)
+    }
+
+    /// Whether a sandbox that had this list still trusts the issuer, and now has no list of it in its place.
+    fn is_needed(&self, policy: &Policy) -> bool {
+        let Ok(issuer) = keys::parse_public(&self.issuer) else { return false };
+        match &self.sandbox {
+            Some(id) => policy
+                .sandbox(id)
+                .is_some_and(|it| it.trusts(&issuer) && it.lists.iter().all(|list| *list.issuer() != issuer)),
+            None => policy.sandboxes().any(|(_, sandbox)| sandbox.trusts(&issuer)),
+        }
+    }
+
+    /// A top-level list that takes the place of a sandbox's own must revoke what only that one did.
+    fn check_handed_over(&self, policy: &Policy) -> Result<(), PolicyError> {
+        let mut lists = self.sandbox.iter().filter_map(|id| policy.sandbox(id)).flat_map(|it| &it.lists);
+        let Some(heir) = lists.find(|list| keys::to_hex(list.issuer()) == self.issuer) else { return Ok(()) };
+        let mut lost =
+            self.own_ids.0.iter().copied().map(WarrantId::from_bytes).filter(|id| !heir.revokes(id));
+        let Some(first) = lost.next() else { return Ok(()) };
+        Err(PolicyError::IdsDropped { list: self.name(), count: 1 + lost.count(), first })
+    }
 }
 
 impl Floor {
-    fn of(list: &RevocationList) -> Self {
-        Self { version: list.version(), digest: list.ids_digest() }
-    }
-
     fn admits(self, next: Self) -> bool {
         next.version > self.version || next == self
     }
@@ -61,80 +128,26 @@ pub fn raise(
     let rollback =
         |what: String, offered, floor| PolicyError::Rollback { what, offered, floor, record: record.into() };
     let offered = Floor { version: policy.version, digest: policy.digest };
-    let mut lists: BTreeMap<_, _> = policy
-        .all_lists()
-        .map(|it| ((it.sandbox.clone(), keys::to_hex(it.issuer())), (Floor::of(it), own_ids(policy, it))))
-        .collect();
+    let lists = policy.all_lists().map(|list| ListFloor::of(list, policy));
+    let mut lists: BTreeMap<_, _> = lists.map(|list| (list.key(), list)).collect();
     if let Some(old) = old {
         let edited = edits_allowed && offered.version == old.policy.version;
         if !edited && !old.policy.admits(offered) {
             return Err(rollback("the policy".into(), offered.version, old.policy.version));
         }
-        for ListFloor { sandbox, issuer, floor, own_ids } in &old.lists {
-            let what = || revocation::describe(sandbox.as_ref(), issuer);
-            let key = (sandbox.clone(), issuer.clone());
-            match lists.get(&key) {
-                Some((new, _)) if floor.admits(*new) => {}
-                Some((new, _)) => return Err(rollback(what(), new.version, floor.version)),
-                None if is_needed(policy, sandbox.as_ref(), issuer) => {
-                    return Err(PolicyError::ListDropped(what()));
-                }
+        for was in &old.lists {
+            match lists.get(&was.key()) {
+                Some(new) if was.floor.admits(new.floor) => {}
+                Some(new) => return Err(rollback(was.name(), new.floor.version, was.floor.version)),
+                None if was.is_needed(policy) => return Err(PolicyError::ListDropped(was.name())),
                 // The issuer may be trusted again one day. A sandbox that is gone stays gone.
-                None if sandbox.is_none() => drop(lists.insert(key, (*floor, String::new()))),
-                None => check_handed_over(policy, sandbox.as_ref(), issuer, own_ids)?,
+                None if was.sandbox.is_none() => drop(lists.insert(was.key(), was.clone())),
+                None => was.check_handed_over(policy)?,
             }
         }
     }
     check_peer_floors(policy)?;
-    let lists = lists.into_iter().map(|((sandbox, issuer), (floor, own_ids))| ListFloor {
-        sandbox,
-        issuer,
-        floor,
-        own_ids,
-    });
-    Ok(Floors { policy: offered, lists: lists.collect() })
-}
-
-/// Whether a sandbox that had this issuer's list still trusts the issuer, and now has no list of it in its place.
-fn is_needed(policy: &Policy, scope: Option<&SandboxId>, issuer: &str) -> bool {
-    let Ok(issuer) = keys::parse_public(issuer) else { return false };
-    match scope {
-        Some(id) => policy
-            .sandbox(id)
-            .is_some_and(|it| it.trusts(&issuer) && it.lists.iter().all(|list| *list.issuer() != issuer)),
-        None => policy.sandboxes().any(|(_, sandbox)| sandbox.trusts(&issuer)),
-    }
-}
-
-fn own_ids(policy: &Policy, list: &RevocationList) -> String {
-    let shared = policy.lists.iter().find(|shared| shared.issuer() == list.issuer());
-    let own = list
-        .sandbox
-        .iter()
-        .flat_map(|_| list.ids())
-        .filter(|id| shared.is_none_or(|shared| !shared.revokes(id)));
-    BASE64_STANDARD.encode(own.flat_map(|id| *id.as_bytes()).collect::<Vec<_>>())
-}
-
-/// A top-level list that takes the place of a sandbox's own must revoke what only that one did.
-fn check_handed_over(
-    policy: &Policy,
-    scope: Option<&SandboxId>,
-    issuer: &str,
-    own_ids: &str,
-) -> Result<(), PolicyError> {
-    let mut lists = scope.and_then(|id| policy.sandbox(id)).into_iter().flat_map(|sandbox| &sandbox.lists);
-    let Some(heir) = lists.find(|list| keys::to_hex(list.issuer()) == issuer) else { return Ok(()) };
-    let ids = BASE64_STANDARD.decode(own_ids).unwrap_or_default();
-    let mut lost =
-        ids.as_chunks().0.iter().copied().map(WarrantId::from_bytes).filter(|id| !heir.revokes(id));
-    lost.next().map_or(Ok(()), |first| {
-        Err(PolicyError::IdsDropped {
-            list: revocation::describe(scope, issuer),
-            count: 1 + lost.count(),
-            first,
-        })
-    })
+    Ok(Floors { policy: offered, lists: lists.into_values().collect() })
 }
 
 /// Honours the floors that tenuo-openshell left behind, where they can be read.

@@ -105,3 +105,17 @@ fn only_the_same_issuers_list_with_the_same_ids_may_take_the_place_of_a_sandboxs
     assert!(matches!(drop_own_for(&issuer, &[]), Err(PolicyError::IdsDropped { count: 1, .. })));
     assert!(matches!(drop_own_for(&other, &ids), Err(PolicyError::ListDropped(_))));
 }
+
+#[test]
+fn floors_whose_ids_are_damaged_are_refused() {
+    let opens = |own_ids: &str| {
+        let floor = serde_json::json!({"version": 1, "digest": "00".repeat(32)});
+        let list = serde_json::json!({"sandbox": "a", "issuer": "", "floor": floor, "own_ids": own_ids});
+        serde_json::from_value::<floors::Floors>(serde_json::json!({"policy": floor, "lists": [list]}))
+            .is_ok()
+    };
+    assert_eq!(
+        ["AAAAAAAAAAAAAAAAAAAAAA==", "AAAAAAAAAAAAAAAAAAAAA?==", "AAAA"].map(opens),
+        [true, false, false]
+    );
+}
