@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::openshell::policy::Policy;
 use crate::proof::policy::{Cause, Finding};
 use crate::proof::{PolicyPart, Verdict};
 use crate::sandbox_id::SandboxId;
@@ -61,8 +62,8 @@ impl OpenPolicies {
     }
 }
 
-/// Whether `new` is no longer open only because a name has stopped resolving.
-pub fn has_lost_sight(old: &PolicyPart, new: &PolicyPart) -> bool {
+/// Whether `new`, the audit of `policy`, is no longer open only because a name has stopped resolving.
+pub fn has_lost_sight(old: &PolicyPart, new: &PolicyPart, policy: &Policy) -> bool {
     let (Verdict::Open, Some(was), Verdict::Unknown, Some(is)) =
         (old.verdict, &old.audit, new.verdict, &new.audit)
     else {
@@ -70,8 +71,10 @@ pub fn has_lost_sight(old: &PolicyPart, new: &PolicyPart) -> bool {
     };
     // A name that was taken out of the policy has no addresses either, but nothing waits on it.
     let waits_on = |doubt: &Finding, name: &String| {
+        let of_rule = policy.endpoints().filter(|(rule, ..)| doubt.rule.as_deref() == Some(rule));
+        let mut hosts = of_rule.filter_map(|(.., endpoint)| endpoint.host.as_ref());
         is.protected.iter().any(|server| server.host == *name)
-            || (doubt.cause == Cause::Unresolved && doubt.message.split(' ').next() == Some(name))
+            || (doubt.cause == Cause::Unresolved && hosts.any(|host| host.as_str() == name))
     };
     let lost = was.addresses.keys().filter(|name| !is.addresses.contains_key(*name));
     let mut doubts = lost.flat_map(|name| is.findings.iter().filter(move |doubt| waits_on(doubt, name)));
@@ -82,7 +85,6 @@ pub fn has_lost_sight(old: &PolicyPart, new: &PolicyPart) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::openshell::policy::Policy;
     use crate::proof::policy::{Addresses, Question, audit, mcp_servers};
 
     const POLICY: &str = "
@@ -99,25 +101,26 @@ network_policies:
 ";
 
     /// The audit of a rule for the `other` host, while all `names` lead to one address.
-    fn part(rule: &str, other: &str, names: &[&str]) -> PolicyPart {
+    fn part(rule: &str, other: &str, names: &[&str]) -> (PolicyPart, Policy) {
         let policy = Policy::parse(&POLICY.replace("RULE", rule).replace("OTHER", other)).unwrap();
         let known = names.iter().map(|&name| (name.into(), ["192.0.2.1".parse().unwrap()].into()));
         let audit = audit(&policy, &Question::new(mcp_servers(&policy)), |_| Addresses::from_iter(known));
-        PolicyPart { verdict: audit.verdict, source: String::new(), audit: Some(audit) }
+        (PolicyPart { verdict: audit.verdict, source: String::new(), audit: Some(audit) }, policy)
     }
 
     #[test]
     fn a_hole_stays_while_its_rule_does_though_a_name_stops_resolving() {
         let names = ["mcp.example", "example"];
-        let stays = |open: &PolicyPart, new: PolicyPart| {
+        let stays = |(open, _): &(PolicyPart, Policy), (new, policy): (PolicyPart, Policy)| {
             assert_eq!((open.verdict, new.verdict), (Verdict::Open, Verdict::Unknown));
-            has_lost_sight(open, &new)
+            has_lost_sight(open, &new, &policy)
         };
         let by_address = part("a", "192.0.2.1", &names);
         assert!(stays(&by_address, part("a", "192.0.2.1", &[])));
         assert!(!stays(&by_address, part("b", "192.0.2.1", &[])));
         let by_name = part("a", "example", &names);
         assert!(stays(&by_name, part("a", "example", &names[..1])));
+        assert!(!stays(&by_name, part("a", "other.test", &names)));
         assert!(!stays(&by_name, part("a", "'*.other.test'", &names)));
     }
 
@@ -126,7 +129,7 @@ network_policies:
         let dir = tempfile::tempdir().unwrap();
         let (open, ids) = (OpenPolicies::new(dir.path()), ["listed", "gone"].map(|id| id.parse().unwrap()));
         for id in &ids {
-            open.note(id, &part("a", "192.0.2.1", &["mcp.example"]), true).await;
+            open.note(id, &part("a", "192.0.2.1", &["mcp.example"]).0, true).await;
         }
         let known = || ids.each_ref().map(|id| open.recall(id).is_some());
         let unlisted = open.prune(|id| *id == ids[0], &HashSet::new());

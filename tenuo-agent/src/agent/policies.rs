@@ -194,10 +194,11 @@ impl Follower {
             (Ok((source, policy)), last) => {
                 let registration = shared.openshell.middleware_name.clone();
                 self.audited = Some((policy.clone(), protected.clone(), Instant::now()));
+                let copy = policy.clone();
                 let audit =
-                    spawn_blocking(move || PolicyPart::of(source, &policy, protected, &registration, false));
+                    spawn_blocking(move || PolicyPart::of(source, &copy, protected, &registration, false));
                 let part = audit.await.unwrap_or_else(|error| PolicyPart::unknown(error.to_string()));
-                last.filter(|last| has_lost_sight(last, &part)).unwrap_or(part)
+                last.filter(|last| has_lost_sight(last, &part, &policy)).unwrap_or(part)
             }
             // Losing sight of an open policy must not open the gate.
             (Err(_), Some(last)) if last.verdict == Verdict::Open => last,

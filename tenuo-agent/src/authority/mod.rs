@@ -149,6 +149,13 @@ struct Cleared {
     body: Option<Vec<u8>>,
 }
 
+impl Request<'_> {
+    /// What its body counts as against the rate limit, besides the call itself.
+    fn extra_calls(&self) -> u32 {
+        (self.body.len() / BODY_BYTES_PER_CALL) as u32
+    }
+}
+
 impl Authority {
     pub async fn open(settings: Settings) -> Result<Self, OpenError> {
         let policy = LivePolicy::open(settings.policy, &settings.state_dir, settings.evaluate_results)?;
@@ -182,7 +189,7 @@ impl Authority {
     /// Waits behind the sandbox's other requests, if it has been slow or is over its rate.
     async fn turn(&self, request: &Request<'_>) -> Option<Turn> {
         let (id, now) = (request.sandbox_id.parse().ok()?, Instant::now());
-        let pause = PACE * (1 + request.body.len() / BODY_BYTES_PER_CALL) as u32;
+        let pause = PACE * (1 + request.extra_calls());
         let queue = |sandbox: &Sandbox| {
             // The kernel may have woken another sandbox's thread on this core, behind a whole batch of ours.
             if self.rate.is_ahead(&sandbox.meter, now) {
@@ -284,7 +291,7 @@ impl Authority {
                 "the sandbox is over its rate limit",
             ));
         }
-        self.rate.surcharge(&sandbox.meter, (request.body.len() / BODY_BYTES_PER_CALL) as u64);
+        self.rate.surcharge(&sandbox.meter, request.extra_calls().into());
         let trust = Trust { sandbox, max_lifetime_secs: policy.max_warrant_lifetime_secs, now: record.time };
         let authorized = screen::screen(&sandbox.entry, request, record).and_then(|call| {
             call.map(|call| Ok((self.authorize(&call, trust, evidence)?, call))).transpose()

@@ -40,7 +40,7 @@ impl Keeper {
             }
         }
         if failure.is_some() || self.dormant.is_empty() {
-            self.troubles[2].report(&failure.map_or(Ok(()), Err));
+            self.troubles.adopting.report(&failure.map_or(Ok(()), Err));
         }
         Ok(())
     }

@@ -76,7 +76,13 @@ pub struct Keeper {
     is_ready: bool,
     /// Whether a proof has changed since the last status.
     is_news: bool,
-    troubles: [Trouble; 3],
+    troubles: Troubles,
+}
+
+struct Troubles {
+    reading: Trouble,
+    status: Trouble,
+    adopting: Trouble,
 }
 
 impl Keeper {
@@ -94,8 +100,11 @@ impl Keeper {
             runtimes: Vec::new(),
             is_ready: false,
             is_news: false,
-            troubles: ["reading the fences", "writing the status", "taking over an earlier fence"]
-                .map(Trouble::new),
+            troubles: Troubles {
+                reading: Trouble::new("reading the fences"),
+                status: Trouble::new("writing the status"),
+                adopting: Trouble::new("taking over an earlier fence"),
+            },
         }
     }
 
@@ -222,8 +231,8 @@ impl Keeper {
             }),
             sandboxes: self.sandboxes.values().map(row).collect(),
         };
-        if **self.services.status.borrow() != status || self.troubles[1].is_failing() {
-            self.troubles[1].report(&status.store(&self.services.state_dir));
+        if **self.services.status.borrow() != status || self.troubles.status.is_failing() {
+            self.troubles.status.report(&status.store(&self.services.state_dir));
             self.services.status.send_replace(Arc::new(status));
         }
         // Without systemd these do nothing.

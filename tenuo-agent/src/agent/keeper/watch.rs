@@ -15,7 +15,7 @@ impl Keeper {
             self.raise(None, findings::pins_restored(names));
         }
         let result = restored.and(self.adopt());
-        self.troubles[0].report(&result);
+        self.troubles.reading.report(&result);
         for serial in self.serials() {
             self.inspect(serial, false);
         }
