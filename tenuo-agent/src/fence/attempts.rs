@@ -1,6 +1,6 @@
 //! Reads the kernel's counts of denied attempts, each exactly once.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -94,7 +94,7 @@ impl Fences {
         aya_log::EbpfLogger::init_from_id(id).context(|| "open the programs' log")
     }
 
-    fn decode(&self, keys: &[AttemptKey]) -> Result<Vec<Attempts>> {
+    fn decode(&self, keys: &HashSet<AttemptKey>) -> Result<Vec<Attempts>> {
         let mut ids: HashMap<_, _> = keys.iter().map(|key| (key.sandbox, None)).collect();
         for record in self.maps.records.matching(|key| ids.contains_key(&key.netns()))? {
             ids.insert(record.netns, Some(record.id));
@@ -108,9 +108,7 @@ impl Fences {
             let attempt = self.maps.attempts.get(key)?;
             all.extend(attempt.map(|attempt| describe(key, &attempt, ids[&key.sandbox].clone(), &boot)));
         }
-        // The kernel lists keys again from the start if the one that it is at gets deleted.
         all.sort_by_key(|attempts| (attempts.first, attempts.uid));
-        all.dedup_by_key(|attempts| attempts.uid);
         Ok(all)
     }
 }

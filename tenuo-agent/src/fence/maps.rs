@@ -1,6 +1,8 @@
 //! The pinned maps. They outlive any one build of the programs.
 
+use std::collections::HashSet;
 use std::fs;
+use std::hash::Hash;
 use std::path::{Path, PathBuf};
 
 use aya::Pod;
@@ -102,7 +104,7 @@ pub struct Table<K, V> {
     map: Mutex<HashMap<MapData, K, V>>,
 }
 
-impl<K: Pod, V: Pod> Table<K, V> {
+impl<K: Pod + Eq + Hash, V: Pod> Table<K, V> {
     pub fn get(&self, key: &K) -> Result<Option<V>> {
         match self.map.lock().get(key, 0) {
             Err(MapError::KeyNotFound) => Ok(None),
@@ -124,8 +126,8 @@ impl<K: Pod, V: Pod> Table<K, V> {
         }
     }
 
-    /// The keys. If another process deletes one meanwhile, some may come twice.
-    pub fn keys(&self) -> Result<Vec<K>> {
+    /// A set, since the kernel lists keys again from the start if the one that it is at gets deleted.
+    pub fn keys(&self) -> Result<HashSet<K>> {
         self.map
             .lock()
             .keys()

@@ -211,10 +211,8 @@ pub struct Records(pub Table<[u8; KEY_SIZE], [u8; VALUE_SIZE]>);
 
 impl Records {
     pub fn matching(&self, wanted: impl Fn(&Key) -> bool) -> Result<Vec<Record>> {
-        let mut keys = self.0.keys()?;
-        keys.retain(|&key| wanted(&Key(key)));
+        let mut keys = Vec::from_iter(self.0.keys()?.into_iter().filter(|&key| wanted(&Key(key))));
         keys.sort_unstable();
-        keys.dedup();
         keys.into_iter().filter_map(|key| self.read(&Key(key)).transpose()).collect()
     }
 

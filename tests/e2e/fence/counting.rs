@@ -1,13 +1,21 @@
 //! Each attempt is counted exactly once.
 
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use aya::maps::{HashMap, Map, MapData};
 use tenuo_agent::audit::{self, Log};
 use tenuo_agent::fence::{self, Fences};
 use tenuo_agent::sys::netns::NetNs;
+use tenuo_ebpf::{Attempt, AttemptKey};
 use tenuo_tests::{Lab, Probe, Run, Wire, Workload, eventually, tools};
 
 use super::{counted, events, listed, stray_frame};
+
+fn attempts_map(lab: &Lab) -> HashMap<MapData, AttemptKey, Attempt> {
+    let map = MapData::from_pin(lab.pin_dir().join("v1/maps/ATTEMPTS")).unwrap();
+    HashMap::try_from(Map::HashMap(map)).unwrap()
+}
 
 #[test]
 fn a_flood_is_counted_exactly_while_it_is_read_and_hides_no_one() {
@@ -54,16 +62,43 @@ fn a_reader_that_dies_part_way_neither_loses_nor_repeats() {
     // This time the log has the events, and the kernel still has them too.
     sandbox.probe.does("flood 4 2 10.200.0.1:1");
     fences.drain(give_up).unwrap_err();
-    let mut attempts = aya::maps::HashMap::<_, tenuo_ebpf::AttemptKey, tenuo_ebpf::Attempt>::try_from(
-        aya::maps::Map::HashMap(
-            aya::maps::MapData::from_pin(lab.pin_dir().join("v1/maps/ATTEMPTS")).unwrap(),
-        ),
-    )
-    .unwrap();
+    let mut attempts = attempts_map(&lab);
     let undeleted: Vec<_> = attempts.iter().map(Result::unwrap).collect();
     assert_eq!((undeleted.len(), counted(&lab, "box")), (2, 10));
     undeleted.iter().for_each(|(key, value)| attempts.insert(key, value, 0).unwrap());
     assert_eq!(counted(&lab, "box"), 10);
+}
+
+#[test]
+fn entries_that_are_deleted_during_a_reading_make_no_attempt_count_twice() {
+    const KINDS: u64 = 200;
+    let lab = Lab::new();
+    let mut sandbox = Workload::with_veth();
+    sandbox.fence(&lab, "box", "");
+    sandbox.probe.does(&format!("flood {KINDS} {KINDS} 10.200.0.1:1"));
+    let (fences, mut attempts) = (Fences::open(&lab.pin_dir()).unwrap(), attempts_map(&lab));
+    let (key, value) = attempts.iter().next().unwrap().unwrap();
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        // Entries of an epoch that never ends, which no reading takes.
+        scope.spawn(|| {
+            let keys = Vec::from_iter((0..50).map(|sandbox| AttemptKey { sandbox, epoch: u64::MAX, ..key }));
+            while !is_over.load(Relaxed) {
+                keys.iter().for_each(|key| attempts.insert(key, value, 0).unwrap());
+                keys.iter().for_each(|key| attempts.remove(key).unwrap());
+            }
+        });
+        let mut totals = Vec::new();
+        for _ in 0..100 {
+            // Each reader gives up, so the next finds the same attempts.
+            let _ = fences.drain(|all, _| {
+                totals.push(all.iter().map(|it| it.count).sum::<u64>());
+                Err(fence::Error::Full)
+            });
+        }
+        is_over.store(true, Relaxed);
+        assert_eq!(totals, [KINDS; 100]);
+    });
 }
 
 #[test]
