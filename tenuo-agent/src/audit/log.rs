@@ -14,10 +14,12 @@ use crate::sandbox_id::SandboxId;
 
 /// The stream of events that name no sandbox. No sandbox id starts with `_`.
 const HOST: &str = "_host";
-const MAX_FILES: usize = 20_000;
+pub(super) const MAX_FILES: u64 = 20_000;
+/// At most this many files are begun between two checks of the budget.
+const FILE_SLACK: u64 = 200;
 /// The number of the file that is being written.
 const LIVE: u64 = u64::MAX;
-/// Holds how many bytes were written since the budget was last checked, by all processes.
+/// Holds how much of the slack was used since the budget was last checked, by all processes.
 const UNCHECKED: &str = ".unchecked";
 
 #[derive(Debug, thiserror::Error)]
@@ -114,9 +116,10 @@ impl Log {
         let write = || {
             fs::DirBuilder::new().recursive(true).mode(0o750).create(&self.dir)?;
             let _lock = self.lock(FlockArg::LockExclusive)?;
-            let mut has_new_file = false;
+            let mut used = 0;
             for (stream, lines) in &lines {
-                has_new_file |= self.write(stream, lines)?;
+                let is_new = self.write(stream, lines)?;
+                used += lines.len() as u64 + 1 + u64::from(is_new) * self.slack().div_ceil(FILE_SLACK);
             }
             let mut options = OpenOptions::new();
             let counter =
@@ -124,9 +127,8 @@ impl Log {
             let mut stored = [0; 8];
             let earlier =
                 counter.read_exact_at(&mut stored, 0).map_or(u64::MAX, |()| u64::from_le_bytes(stored));
-            let mut unchecked =
-                earlier.saturating_add(lines.values().map(|lines| lines.len() as u64 + 1).sum());
-            if has_new_file || unchecked > self.slack() {
+            let mut unchecked = earlier.saturating_add(used);
+            if unchecked > self.slack() {
                 self.trim()?;
                 unchecked = 0;
             }
@@ -203,7 +205,7 @@ impl Log {
         Ok(streams)
     }
 
-    /// Shows each file with its stream. There is one for each sandbox there has been, so a writer keeps no list.
+    /// Shows each file with its stream. There is one for each sandbox that there has been.
     fn each_file(&self, mut see: impl FnMut(&str, Segment)) -> io::Result<()> {
         for entry in fs::read_dir(&self.dir)? {
             let entry = entry?;
@@ -253,13 +255,15 @@ impl Log {
     /// Deletes the oldest files of the largest streams until the rest fit the budget.
     fn trim(&self) -> io::Result<()> {
         let size = |segments: &[Segment]| segments.iter().map(|segment| segment.size).sum::<u64>();
-        let (room, mut bytes, mut files) = (self.budget - self.slack(), 0, 0);
+        let (room, most_files) = (self.budget - self.slack(), MAX_FILES - FILE_SLACK);
+        // Counted first, so that a writer within its budget needs no memory for a list.
+        let (mut bytes, mut files) = (0, 0);
         self.each_file(|_, segment| (bytes, files) = (bytes + segment.size, files + 1))?;
-        if bytes <= room && files <= MAX_FILES {
+        if bytes <= room && files <= most_files {
             return Ok(());
         }
         let mut streams: Vec<_> = self.streams()?.into_values().collect();
-        while bytes > room || files > MAX_FILES {
+        while bytes > room || files > most_files {
             let left = streams.iter_mut().filter(|segments| !segments.is_empty());
             let victim = if bytes > room {
                 left.max_by_key(|segments| size(segments))

@@ -72,6 +72,26 @@ fn many_small_writers_together_stay_within_the_budget() {
 }
 
 #[test]
+fn past_the_number_of_files_the_oldest_go() {
+    let dir = tempfile::tempdir().unwrap();
+    let log = Log::open(dir.path());
+    log.append(attempt("oldest", 1)).unwrap();
+    let oldest = log.dir().join("oldest.jsonl");
+    fs::File::open(&oldest).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    let files = || fs::read_dir(log.dir()).unwrap().count() as u64 - 1;
+    let earlier = log.dir().join("earlier.jsonl");
+    append_text(&earlier, "\n");
+    (0..log::MAX_FILES - 500)
+        .for_each(|n| fs::hard_link(&earlier, log.dir().join(format!("{n}.jsonl"))).unwrap());
+    for batch in 0..8 {
+        assert!(batch > 2 || oldest.exists());
+        (0..100).for_each(|n| log.append(attempt(&format!("box-{batch}-{n}"), 1)).unwrap());
+        assert!(files() <= log::MAX_FILES);
+    }
+    assert!(!oldest.exists() && files() > log::MAX_FILES * 98 / 100);
+}
+
+#[test]
 fn a_follower_sees_each_event_once_while_files_rotate_and_go() {
     let dir = tempfile::tempdir().unwrap();
     let log = Log::open(dir.path()).with_budget(BUDGET);
