@@ -74,19 +74,16 @@ pub fn run(config: Config, state_dir: &Path) -> Result<(), Failure> {
         let events = reports.clone();
         let decisions = audit::Decisions::start(move |event| drop(events.send(Report::Event(event.into()))))?;
         server.observe(move |decision| decisions.note(decision));
-        let (authority, metrics) = (server.authority().clone(), server.metrics().clone());
-        let signer = keys::to_hex(authority.receipt_signer());
+        let (readiness, metrics) = (server.readiness().clone(), server.metrics().clone());
+        let signer = keys::to_hex(server.authority().receipt_signer());
         tracing::info!(
             "the middleware is listening on {}; receipts are signed by {signer}",
             listener.local_addr()?
         );
         let report_until_stopped = async move {
             while !stop.is_cancelled() {
-                let health = Health {
-                    is_running: true,
-                    problem: authority.readiness().err(),
-                    metrics: metrics.text(),
-                };
+                let health =
+                    Health { is_running: true, problem: readiness.check().err(), metrics: metrics.text() };
                 let _ = reports.try_send(Report::Health(health));
                 stop.run_until_cancelled(tokio::time::sleep(HEALTH)).await;
             }

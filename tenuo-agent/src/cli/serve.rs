@@ -83,9 +83,6 @@ pub fn run(args: Args) -> Outcome {
             }));
         }
         let authority = server.authority().clone();
-        if let Err(problem) = authority.readiness() {
-            tracing::warn!("not ready: {problem}");
-        }
         tracing::info!(
             "listening on {}, admin on {}; policy version {}; receipts are signed by {}",
             listener.local_addr().or_unknown()?,

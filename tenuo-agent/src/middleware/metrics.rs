@@ -12,7 +12,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::authority::{Authority, Decision, Ending, Reason};
+use super::Readiness;
+use crate::authority::{Decision, Ending, Reason};
 use crate::receipts::Delivery;
 
 type Labelled = Family<[(&'static str, &'static str); 1], Counter>;
@@ -31,9 +32,9 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub(super) fn new(authority: Arc<Authority>) -> Self {
+    pub(super) fn new(readiness: Arc<Readiness>) -> Self {
         let mut registry = Registry::default();
-        registry.register_collector(Box::new(State(authority)));
+        registry.register_collector(Box::new(State(readiness)));
         let mut counter = |name, help| {
             let counter = Counter::default();
             registry.register(name, help, counter.clone());
@@ -114,7 +115,7 @@ impl Metrics {
 }
 
 /// Reads the authority's own figures at each scrape.
-struct State(Arc<Authority>);
+struct State(Arc<Readiness>);
 
 impl fmt::Debug for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -124,7 +125,7 @@ impl fmt::Debug for State {
 
 impl Collector for State {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let now = self.0.gauges();
+        let now = self.0.authority.gauges();
         for (name, help, value) in [
             ("tenuo_openshell_policy_version", "Version of the policy in force.", now.policy_version),
             ("tenuo_openshell_policy_sandboxes", "Sandboxes in that policy.", now.policy_sandboxes),
@@ -134,7 +135,7 @@ impl Collector for State {
                 now.chain_cache_bytes,
             ),
             ("tenuo_agent_receipts_free_bytes", "Room on the disk of the receipts.", now.receipts_free_bytes),
-            ("tenuo_agent_ready", "Whether /ready says so.", self.0.readiness().is_ok().into()),
+            ("tenuo_agent_ready", "Whether /ready says so.", self.0.check().is_ok().into()),
         ] {
             encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
         }

@@ -9,6 +9,7 @@ mod manifest;
 mod metrics;
 mod options;
 pub mod proto;
+mod readiness;
 mod response;
 mod service;
 mod threads;
@@ -32,6 +33,7 @@ pub use gateway::Gateway;
 pub use manifest::{negotiate, peer_metadata};
 pub use metrics::Metrics;
 pub use options::{OptionError, Options};
+pub use readiness::Readiness;
 use service::Service;
 pub use token::TokenIssuer;
 use transport::Transport;
@@ -103,9 +105,9 @@ pub struct Server {
 impl Server {
     /// Loads the policy and the keys, and opens the stores.
     pub async fn open(config: Config) -> Result<Self, ServeError> {
-        let (tls, callers) = match &config.security {
+        let (identity, callers) = match &config.security {
             Security::Tls(credentials) => (
-                Some(tls::acceptor(&credentials.certificate_pem, &credentials.key_pem)?),
+                Some(tls::Identity::new(&credentials.certificate_pem, &credentials.key_pem)?),
                 Some(Callers::new(credentials, &config.audience)),
             ),
             Security::InsecureDev => {
@@ -116,7 +118,12 @@ impl Server {
             }
         };
         let authority = Arc::new(Authority::open(config.authority).await?);
-        Ok(Self { service: Service::new(authority, callers, config.audience), tls })
+        let tls = identity.as_ref().map(|identity| identity.acceptor.clone());
+        let readiness = Readiness::new(authority, identity);
+        if let Err(problem) = readiness.check() {
+            tracing::warn!("not ready: {problem}");
+        }
+        Ok(Self { service: Service::new(readiness.into(), callers, config.audience), tls })
     }
 
     pub fn authority(&self) -> &Arc<Authority> {
@@ -126,6 +133,10 @@ impl Server {
     /// Has `observer` see each decision before it is answered.
     pub fn observe(&mut self, observer: impl Fn(&authority::Decision) + Send + Sync + 'static) {
         self.service.observer = Box::new(observer);
+    }
+
+    pub fn readiness(&self) -> &Arc<Readiness> {
+        &self.service.readiness
     }
 
     pub fn metrics(&self) -> &Arc<Metrics> {
@@ -144,12 +155,13 @@ impl Server {
             return Err(ServeError::NotLoopback(address));
         }
         let (authority, metrics) = (self.authority().clone(), self.metrics().clone());
+        let readiness = self.readiness().clone();
         let transport = Transport::new(self.service, self.tls);
         let serve_admin = async {
-            let (Some(listener), authority) = (admin, authority.clone()) else {
+            let Some(listener) = admin else {
                 return std::future::pending().await;
             };
-            admin::serve(listener, move || authority.readiness(), move || metrics.text()).await
+            admin::serve(listener, move || readiness.check(), move || metrics.text()).await
         };
         let serve_calls = async {
             let served = tokio::select! {

@@ -202,7 +202,7 @@ impl Options {
             (false, Some(certificate), Some(key), Some(gateway_key), Some(gateway_id)) => {
                 let (certificate_pem, key_pem) = (read_pem(certificate)?, read_pem(key)?);
                 // Tried before the server starts, so that a reload with a bad pair is refused.
-                if let Err(source) = tls::acceptor(&certificate_pem, &key_pem) {
+                if let Err(source) = tls::Identity::new(&certificate_pem, &key_pem) {
                     return Err(OptionError::Identity {
                         certificate: certificate.clone(),
                         key: key.clone(),

@@ -11,12 +11,13 @@ use tonic::{Request, Response, Status, Streaming};
 use super::caller::{Caller, Callers, LastToken};
 use super::proto::supervisor_middleware_server::SupervisorMiddleware;
 use super::proto::{self, RequestContext, SupervisorMiddlewarePhase};
-use super::{Metrics, manifest};
+use super::{Metrics, Readiness, manifest};
 use crate::authority::{self, Authority, Decision, Verdict};
 use crate::clock::unix_now;
 
 pub struct Service {
     pub authority: Arc<Authority>,
+    pub readiness: Arc<Readiness>,
     pub metrics: Arc<Metrics>,
     pub observer: Box<dyn Fn(&Decision) + Send + Sync>,
     /// `None` believes every caller.
@@ -27,10 +28,11 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(authority: Arc<Authority>, callers: Option<Callers>, audience: String) -> Self {
+    pub fn new(readiness: Arc<Readiness>, callers: Option<Callers>, audience: String) -> Self {
         Self {
-            metrics: Arc::new(Metrics::new(authority.clone())),
-            authority,
+            metrics: Arc::new(Metrics::new(readiness.clone())),
+            authority: readiness.authority.clone(),
+            readiness,
             observer: Box::new(|_| ()),
             callers,
             audience,

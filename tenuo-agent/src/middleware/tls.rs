@@ -2,11 +2,15 @@
 
 use std::sync::Arc;
 
-use rustls::ServerConfig;
+use rustls::client::verify_server_cert_signed_by_trust_anchor as verify;
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{CertificateError, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
+
+use crate::clock::rfc3339;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadIdentity {
@@ -32,23 +36,50 @@ pub enum BadIdentity {
     KeyKind,
 }
 
-pub fn acceptor(certificate_pem: &[u8], key_pem: &[u8]) -> Result<TlsAcceptor, BadIdentity> {
-    let (certificate_pem, key_pem) = (tidied(certificate_pem), tidied(key_pem));
-    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(certificate_pem.as_bytes()).collect();
-    let chain = chain.ok().filter(|chain| !chain.is_empty()).ok_or(BadIdentity::NoCertificate)?;
-    let key = PrivateKeyDer::from_pem_slice(key_pem.as_bytes()).map_err(|_| {
-        if key_pem.contains("ENCRYPTED") { BadIdentity::Encrypted } else { BadIdentity::NoKey }
-    })?;
-    let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
-        .with_safe_default_protocol_versions()
-        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
-    let mut config = config.map_err(|error| match error {
-        rustls::Error::InconsistentKeys(_) => BadIdentity::Mismatch,
-        rustls::Error::InvalidCertificate(_) => BadIdentity::Certificate,
-        _ => BadIdentity::KeyKind,
-    })?;
-    config.alpn_protocols = vec![b"h2".into()];
-    Ok(Arc::new(config).into())
+#[derive(Clone)]
+pub struct Identity {
+    pub acceptor: TlsAcceptor,
+    certificate: CertificateDer<'static>,
+}
+
+impl Identity {
+    pub fn new(certificate_pem: &[u8], key_pem: &[u8]) -> Result<Self, BadIdentity> {
+        let (certificate_pem, key_pem) = (tidied(certificate_pem), tidied(key_pem));
+        let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(certificate_pem.as_bytes()).collect();
+        let chain = chain.ok().filter(|chain| !chain.is_empty()).ok_or(BadIdentity::NoCertificate)?;
+        let key = PrivateKeyDer::from_pem_slice(key_pem.as_bytes()).map_err(|_| {
+            if key_pem.contains("ENCRYPTED") { BadIdentity::Encrypted } else { BadIdentity::NoKey }
+        })?;
+        let certificate = chain[0].clone();
+        let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
+        let mut config = config.map_err(|error| match error {
+            rustls::Error::InconsistentKeys(_) => BadIdentity::Mismatch,
+            rustls::Error::InvalidCertificate(_) => BadIdentity::Certificate,
+            _ => BadIdentity::KeyKind,
+        })?;
+        config.alpn_protocols = vec![b"h2".into()];
+        Ok(Self { acceptor: Arc::new(config).into(), certificate })
+    }
+
+    /// Out of date is no reason not to start: the agent would then fence no new sandbox.
+    pub fn check_dates(&self, now: UnixTime) -> Result<(), String> {
+        // With no roots this always fails, and for the dates first.
+        let verified = ParsedCertificate::try_from(&self.certificate)
+            .and_then(|certificate| verify(&certificate, &RootCertStore::empty(), &[], now, &[]));
+        let Err(rustls::Error::InvalidCertificate(problem)) = verified else { return Ok(()) };
+        let date = |time: UnixTime| rfc3339(time.as_secs().cast_signed());
+        match problem {
+            CertificateError::ExpiredContext { not_after, .. } => {
+                Err(format!("the TLS certificate expired at {}; replace it, and restart", date(not_after)))
+            }
+            CertificateError::NotValidYetContext { not_before, .. } => {
+                Err(format!("the TLS certificate is not valid before {}; check the clock", date(not_before)))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 /// The parser skips a block that does not start its line, as after `cat` of a file with a BOM or no last newline.
@@ -77,13 +108,27 @@ mod tests {
             format!("{own}\u{feff}{issuer}"),
             format!("{own}{issuer}").replace('\n', "\r\n    "),
         ] {
-            let config = acceptor(chain.as_bytes(), key.as_bytes());
+            let config = Identity::new(chain.as_bytes(), key.as_bytes());
             assert!(config.is_ok(), "{chain}");
             assert_eq!(
                 CertificateDer::pem_slice_iter(tidied(chain.as_bytes()).as_bytes()).flatten().count(),
                 2
             );
         }
+    }
+
+    #[test]
+    fn a_certificate_that_is_out_of_date_is_named_with_its_date() {
+        let (mut params, key) = (rcgen::CertificateParams::default(), rcgen::KeyPair::generate().unwrap());
+        (params.not_before, params.not_after) =
+            (rcgen::date_time_ymd(2001, 1, 1), rcgen::date_time_ymd(2002, 1, 1));
+        let certificate = params.self_signed(&key).unwrap().pem();
+        let identity = Identity::new(certificate.as_bytes(), key.serialize_pem().as_bytes()).unwrap();
+        let at =
+            |secs| identity.check_dates(UnixTime::since_unix_epoch(std::time::Duration::from_secs(secs)));
+        assert!(at(900_000_000).unwrap_err().contains("not valid before 2001-01-01"));
+        assert_eq!(at(1_000_000_000), Ok(()));
+        assert!(at(1_100_000_000).unwrap_err().contains("expired at 2002-01-01"));
     }
 
     #[test]
@@ -99,7 +144,7 @@ mod tests {
             (&garbage("CERTIFICATE"), &key, BadIdentity::Certificate),
             (&own, &garbage("PRIVATE KEY"), BadIdentity::KeyKind),
         ] {
-            assert_eq!(acceptor(certificate.as_bytes(), key.as_bytes()).err(), Some(cause));
+            assert_eq!(Identity::new(certificate.as_bytes(), key.as_bytes()).err(), Some(cause));
         }
     }
 }

@@ -80,6 +80,7 @@ impl Transport {
             let accepted = listener.accept().await.and_then(|(stream, _)| stream.into_std());
             trouble.report(&accepted);
             let Ok(stream) = accepted else {
+                self.service.readiness.note_failure_to_accept();
                 // With no descriptor left, `accept` fails at once for as long as a caller waits.
                 sleep(Duration::from_millis(50)).await;
                 continue;

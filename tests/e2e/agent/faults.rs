@@ -107,6 +107,29 @@ fn an_agent_that_is_short_of_descriptors_keeps_its_pins_and_catches_up() {
 }
 
 #[test]
+fn a_middleware_that_can_take_no_connection_is_not_ready_until_it_can() {
+    let lab = Lab::new();
+    let (_sandbox, caller) = fenced(&lab);
+    let agent = Agent::start(&lab, MIDDLEWARE);
+    caller.await_answer("box", "allow");
+    let await_problem = |is_wanted: fn(Option<&str>) -> bool| {
+        let middleware = || agent.status()["agent"]["middleware"].take();
+        eventually("its readiness", || Some(middleware()).filter(|it| is_wanted(it["problem"].as_str())))
+    };
+    let listen = await_problem(|problem| problem.is_none())["listen"].take();
+    // The sandbox's own connection may still be closing, which would leave room.
+    let mut waiting = Vec::new();
+    eventually("a connection that must wait", || {
+        spare_descriptors(agent.child(), Some(0));
+        waiting.push(std::net::TcpStream::connect(listen.as_str()?).unwrap());
+        agent.process.output().contains("taking a connection").then_some(())
+    });
+    await_problem(|problem| problem.is_some_and(|it| it.contains("no connection can be taken")));
+    spare_descriptors(agent.child(), None);
+    await_problem(|problem| problem.is_none());
+}
+
+#[test]
 fn a_failure_to_read_the_records_of_open_policies_shuts_the_gate_only_if_there_is_one() {
     let lab = Lab::new();
     let (_sandbox, caller) = fenced(&lab);
