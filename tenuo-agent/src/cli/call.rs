@@ -11,6 +11,8 @@ use super::remote::RemoteArgs;
 use crate::holder::call::{self, Call, Report};
 use crate::holder::{self, Check, Holder, Upstream};
 
+const AUTHORIZATION: &str = "TENUO_MCP_AUTHORIZATION";
+
 #[derive(clap::Args)]
 pub struct Args {
     tool: String,
@@ -23,8 +25,9 @@ pub struct Args {
     /// The MCP server. Without one, the call goes to the signing proxy
     #[arg(long, value_name = "URL", env = "TENUO_MCP_UPSTREAM")]
     mcp_url: Option<Upstream>,
-    /// The Authorization header, such as "Bearer $TOKEN" with a credential's placeholder
-    #[arg(long, value_name = "VALUE", env = "TENUO_MCP_AUTHORIZATION", hide_env_values = true)]
+    /// The Authorization header, such as "Bearer $TOKEN" with a credential's placeholder [default:
+    /// $TENUO_MCP_AUTHORIZATION where the call is made, so a sandbox never gets the host's]
+    #[arg(long, value_name = "VALUE")]
     authorization: Option<http::HeaderValue>,
     /// Go through the signing proxy, as an MCP client would, although the server is known
     #[arg(long, group = "how")]
@@ -56,12 +59,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let call =
-        Call::new(&args.tool, &args.arguments).or_usage()?.with_authorization(args.authorization.clone());
+    let call = Call::new(&args.tool, &args.arguments).or_usage()?;
     super::block_on(async {
         let report = match &args.sandbox {
             Some(name) => args.remote.reach(name).call(&args.for_sandbox(), args.timeout).await?,
-            None => args.send(&call).await?,
+            None => args.send(&call.with_authorization(args.authorization()?)).await?,
         };
         match report.response.as_ref().filter(|_| args.json) {
             Some(response) => output::line(crate::text::PrintableJson(response.get()))?,
@@ -76,6 +78,17 @@ pub fn run(args: Args) -> Outcome {
 }
 
 impl Args {
+    fn authorization(&self) -> Result<Option<http::HeaderValue>, Failure> {
+        match std::env::var_os(AUTHORIZATION).filter(|_| self.authorization.is_none()) {
+            Some(value) => (http::HeaderValue::from_bytes(value.as_encoded_bytes()).map(Some))
+                .map_err(|_| {
+                    format!("{AUTHORIZATION} holds a line break or another control character; remove it")
+                })
+                .or_usage(),
+            None => Ok(self.authorization.clone()),
+        }
+    }
+
     async fn send(&self, call: &Call) -> Result<Report, Failure> {
         let check = match (self.no_local_check, self.resend_approvals) {
             (true, _) => Check::None,

@@ -165,6 +165,18 @@ fn approve_signs_unseen_only_for_a_hash_too_long_to_forge() {
 }
 
 #[test]
+fn a_call_in_a_sandbox_carries_a_typed_header_and_never_the_hosts_own() {
+    let lab = lab_with_keys();
+    openshell(&lab, "cat");
+    let call = format!("call {READ} --sandbox a --unsigned --mcp-url {SERVER} --openshell ./openshell");
+    for flags in ["", "--authorization typed-placeholder"] {
+        lab.agent(&format!("{call} {flags}")).env("TENUO_MCP_AUTHORIZATION", "host-secret").run();
+    }
+    let crossed = fs::read_to_string(lab.path("crossed")).unwrap();
+    assert!(crossed.contains("typed-placeholder") && !crossed.contains("host-secret"), "{crossed}");
+}
+
+#[test]
 fn no_command_replaces_a_key() {
     let lab = lab_with_keys();
     let before = fs::read(lab.path("issuer.key")).unwrap();
