@@ -1,7 +1,9 @@
 //! Results on stdout, as text or JSON.
 
 use std::fmt::{self, Display};
+use std::fs;
 use std::io::{self, Write};
+use std::path::Path;
 
 use serde::Serialize;
 
@@ -38,6 +40,18 @@ pub fn line(text: impl Display) -> Result<(), Failure> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.or_unknown(),
+    }
+}
+
+/// Refuses an `--out` that names anything but a new or empty file, or an earlier `what`. A link is refused too,
+/// since it would be replaced itself, and may be `/dev/stdout`.
+pub fn check_replaceable(path: &Path, what: &str, is_one: impl FnOnce() -> bool) -> Result<(), Failure> {
+    match fs::symlink_metadata(path) {
+        Ok(found) if !found.is_file() || (found.len() > 0 && !is_one()) => {
+            Err(format!("{} exists and is not a plain file with {what}; choose another name", path.display()))
+                .or_usage()
+        }
+        _ => Ok(()),
     }
 }
 

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Serialize;
+use serde_json::Value;
 
 use super::exit::{Failure, OrExit, Outcome, Status};
 use super::input;
-use super::output::Output;
+use super::output::{self, Output};
 use super::run::ConfigFile;
 use crate::agent::policies;
 use crate::agent::status::Row;
@@ -50,6 +51,10 @@ pub struct ProveArgs {
 }
 
 pub fn prove(mut args: ProveArgs) -> Outcome {
+    if let Some(path) = &args.out {
+        let json = || serde_json::from_slice::<Value>(&userfile::read(path, Proof::MAX_BYTES).ok()?).ok();
+        output::check_replaceable(path, "a proof", || json().is_some_and(|json| json["seal"].is_object()))?;
+    }
     let (state_dir, host, reported) = (paths::state_dir(), Host::probe(), input::agent_status());
     args.id = input::sandbox(args.id, &reported);
     let row = reported.sandboxes.iter().find(|row| row.id == args.id);

@@ -9,7 +9,7 @@ use tenuo::PublicKey;
 use super::exit::{Failure, OrExit, Outcome, Status};
 use super::grant::{IssuerArgs, mint_status};
 use super::input;
-use super::output::Output;
+use super::output::{self, Output};
 use crate::text::Printable;
 use crate::userfile;
 use crate::warrant::{Chain, Summary};
@@ -62,10 +62,7 @@ fn issue(args: IssueArgs) -> Outcome {
     let chain =
         args.issuer.load()?.issue(&args.holder).map_err(|error| Failure::new(mint_status(&error), error))?;
     let Some(path) = args.out else { return Minted::token(&chain).print(args.output) };
-    if path.exists() && Chain::read(&path).is_err() {
-        return Err(format!("{} exists and is not a warrant; choose another name", path.display()))
-            .or_usage();
-    }
+    output::check_replaceable(&path, "a warrant", || Chain::read(&path).is_ok())?;
     userfile::replace(&path, format!("{}\n", chain.encoded()).as_bytes(), 0o644).or_usage()?;
     Minted::stored(&chain, "file", path.display()).print(args.output)
 }

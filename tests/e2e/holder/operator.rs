@@ -185,6 +185,11 @@ fn no_command_replaces_a_key() {
     lab.agent(&format!("warrant issue --holder bob.pub {DEMO_GRANT} --out issuer.key"))
         .run()
         .expect_status(2);
+    nix::unistd::mkfifo(&lab.path("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    std::os::unix::fs::symlink(lab.write("empty", ""), lab.path("link")).unwrap();
+    for (out, status) in [("issuer.key", 2), ("pipe", 2), ("link", 2), ("proof.json", 1), ("proof.json", 1)] {
+        lab.agent(&format!("prove box --out {out}")).run().expect_status(status);
+    }
     assert!(fs::read(lab.path("issuer.key")).unwrap() == before && !lab.path("new.key").exists());
 }
 
