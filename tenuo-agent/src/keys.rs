@@ -46,6 +46,8 @@ pub enum InvalidKey {
     Public,
     #[error("the PEM block is not an unencrypted Ed25519 key")]
     Pem,
+    #[error("it is not in PEM; give the gateway's jwt/public.pem")]
+    NotPem,
 }
 
 /// How a new secret key is stored.
@@ -99,7 +101,17 @@ pub fn read_or_create_secret(path: &Path) -> Result<SigningKey, KeyError> {
 /// Reads a public key file.
 pub fn read_public(path: &Path) -> Result<PublicKey, KeyError> {
     let bytes = userfile::read(path, MAX_FILE_BYTES)?;
-    let key = if looks_secret(path) { Err(InvalidKey::Secret) } else { decode_public(&bytes) };
+    let is_secret = looks_secret(path) || path.canonicalize().is_ok_and(|target| looks_secret(&target));
+    let key = if is_secret { Err(InvalidKey::Secret) } else { decode_public(&bytes) };
+    key.map_err(|source| KeyError::Content { path: path.into(), source })
+}
+
+/// Reads a public key at a path that another user controls, and could point at a secret. Only PEM says
+/// which half it holds.
+pub fn read_public_pem(path: &Path) -> Result<PublicKey, KeyError> {
+    let bytes = userfile::read(path, MAX_FILE_BYTES)?;
+    let text = as_text(&bytes).ok().filter(|text| text.contains("-----BEGIN"));
+    let key = text.ok_or(InvalidKey::NotPem).and_then(|text| parse_public(&text));
     key.map_err(|source| KeyError::Content { path: path.into(), source })
 }
 
@@ -264,7 +276,10 @@ mod tests {
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
         assert!(matches!(create_secret(&path, Encoding::Raw), Err(KeyError::Exists(_))));
         assert_eq!(read_or_create_secret(&path).unwrap().public_key(), key.public_key());
-        let refusal = public_argument(path.to_str().unwrap());
-        assert!(matches!(refusal, Err(KeyError::Content { source: InvalidKey::Secret, .. })));
+        let link = dir.path().join("public.pem");
+        std::os::unix::fs::symlink(&path, &link).unwrap();
+        for refusal in [path, link].map(|path| public_argument(path.to_str().unwrap())) {
+            assert!(matches!(refusal, Err(KeyError::Content { source: InvalidKey::Secret, .. })));
+        }
     }
 }

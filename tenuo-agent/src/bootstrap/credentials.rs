@@ -79,7 +79,7 @@ pub fn gateway(given: Option<&Path>, account: &Account) -> Result<(Vec<Step>, bo
     let packaged = Some(account.dir.join(PACKAGED_KEY)).filter(|path| path.exists());
     let (key, steps) = match (given.map(PathBuf::from), known, packaged) {
         (Some(path), known, _) | (None, known @ None, Some(path)) => {
-            let key = keys::read_public(&path)?;
+            let key = keys::read_public_pem(&path)?;
             let is_known = known.is_some_and(|known| known.is_ok_and(|known| known == key));
             let copy = Step::public(public, public_pem(&key)?);
             (key, Vec::from_iter((!is_known).then_some(copy)))

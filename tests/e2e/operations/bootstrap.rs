@@ -105,6 +105,8 @@ fn a_gateways_own_key_is_found_and_can_be_replaced() {
 #[test]
 fn nothing_changes_on_a_host_that_is_not_ready() {
     let lab = bare_host();
+    // It could as well be a secret that the gateway's user has linked to.
+    lab.write("hex.pem", keys::to_hex(&tenuo::SigningKey::generate().public_key()));
     let refused = |flags: &str, status, cause: &str| {
         let before = files(&lab);
         let ran = agent(&lab, &format!("bootstrap {flags}")).run().expect_status(status);
@@ -113,6 +115,7 @@ fn nothing_changes_on_a_host_that_is_not_ready() {
     };
     refused("--gateway-user nobody-here", 2, "no account");
     refused("--gateway-key missing.pem", 2, "missing.pem");
+    refused("--gateway-key hex.pem", 2, "not in PEM");
     let _taken = std::net::TcpListener::bind("127.0.0.1:50051").unwrap();
     refused("", 1, "--listen");
     fs::remove_dir("/run/systemd/system").unwrap();
