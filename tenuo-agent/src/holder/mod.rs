@@ -27,7 +27,7 @@ pub use self::relay::{InvalidUpstream, Upstream, is_loopback};
 pub use self::sign::{Check, Signed};
 use crate::keys::{self, KeyError};
 use crate::userfile::{self, FileError};
-use crate::warrant::{Chain, ChainError, MintError, Narrowing};
+use crate::warrant::{Chain, ChainError, InvalidChain, MintError, Narrowing};
 
 /// Where a holder keeps its things.
 #[derive(Clone, Debug)]
@@ -73,7 +73,7 @@ pub enum WarrantError {
     #[error("the warrant is for key {warrant}, and this holder's key is {own}; have one issued for this key")]
     OtherHolder { warrant: String, own: String },
     #[error("the warrant is not valid")]
-    Invalid(#[source] tenuo::Error),
+    Invalid(#[source] InvalidChain),
     #[error(transparent)]
     Mint(#[from] MintError),
 }

@@ -13,7 +13,7 @@ use crate::holder::Pending;
 use crate::keys;
 use crate::mcp::Arguments;
 use crate::text::Printable;
-use crate::warrant::{Chain, ChainError, TooCostly, check_call, check_chain};
+use crate::warrant::{Chain, ChainError, InvalidChain, TooCostly, check_call};
 
 const MIN_PREFIX: usize = 8;
 /// Our holder keeps far fewer.
@@ -42,7 +42,7 @@ pub enum ApproveError {
     #[error("the record's warrant cannot be read")]
     Chain(#[from] ChainError),
     #[error("the record's warrant does not verify to a trusted root")]
-    Untrusted(#[source] tenuo::Error),
+    Untrusted(#[source] InvalidChain),
     #[error("the record shows another call or warrant than its hash stands for, so it has been altered")]
     Altered,
     #[error("the warrant does not allow this call, with or without approval")]
@@ -125,7 +125,6 @@ pub struct Review<'a> {
 impl<'a> Review<'a> {
     pub fn new(record: Pending, roots: &[PublicKey], approver: &'a SigningKey) -> Result<Self, ApproveError> {
         let chain = Chain::decode(record.warrant.as_bytes())?;
-        check_chain(chain.links())?;
         chain.verify(roots).map_err(ApproveError::Untrusted)?;
         let (request, leaf) = (record.request, chain.leaf());
         let honest = request.matches_warrant(leaf).unwrap_or(false)

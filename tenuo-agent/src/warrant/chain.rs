@@ -6,6 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use tenuo::meta_envelope;
 use tenuo::{Authorizer, PublicKey, Warrant};
 
+use super::{TooCostly, check_chain};
 use crate::userfile::{self, FileError};
 
 /// At least one warrant, root first. Each is signed by its issuer; [`Chain::verify`] checks the links.
@@ -29,6 +30,14 @@ pub enum ChainError {
     TooLarge,
     #[error("a warrant is nested too deeply for its size; flatten its constraints and their values")]
     TooDeep,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidChain {
+    #[error(transparent)]
+    Cost(#[from] TooCostly),
+    #[error(transparent)]
+    Links(#[from] tenuo::Error),
 }
 
 impl Chain {
@@ -71,14 +80,15 @@ impl Chain {
     }
 
     /// Checks that the chain starts at one of `roots`, that each link narrows the last, and that none has
-    /// expired. It knows nothing of revocation.
-    pub fn verify(&self, roots: &[PublicKey]) -> tenuo::Result<()> {
+    /// expired. One that would take too long is refused. It knows nothing of revocation.
+    pub fn verify(&self, roots: &[PublicKey]) -> Result<(), InvalidChain> {
+        check_chain(&self.links)?;
         let authorizer = roots.iter().cloned().fold(Authorizer::new(), Authorizer::with_trusted_root);
-        authorizer.verify_chain(&self.links).map(drop)
+        Ok(authorizer.verify_chain(&self.links).map(drop)?)
     }
 
     /// The same check against the chain's own root, for a party that is not told whom to trust.
-    pub fn verify_links(&self) -> tenuo::Result<()> {
+    pub fn verify_links(&self) -> Result<(), InvalidChain> {
         self.verify(std::slice::from_ref(self.root_issuer()))
     }
 }

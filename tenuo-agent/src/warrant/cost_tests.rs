@@ -49,6 +49,13 @@ fn call(leaf: Warrant, bytes: usize) -> Result<(), TooCostly> {
 }
 
 #[test]
+fn a_costly_chain_is_refused_before_its_links_are_verified() {
+    let verified = |pattern: &str| super::Chain::new(vec![warrant(regex(pattern))]).unwrap().verify_links();
+    assert!(verified("a").is_ok());
+    assert!(matches!(verified(&"a".repeat(5000)), Err(super::InvalidChain::Cost(_))));
+}
+
+#[test]
 fn ordinary_patterns_pass_with_the_longest_argument_and_down_a_chain() {
     let regexes = [
         r"\w{1,64}",

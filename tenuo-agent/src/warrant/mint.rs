@@ -7,8 +7,7 @@ use tenuo::{ApprovalGateMap, ConstraintSet, PublicKey, SigningKey, ToolApprovalG
 
 use super::ANY;
 use super::capabilities::{constraints_on, describe};
-use super::{Capabilities, Chain, ChainError};
-use super::{TooCostly, check_chain};
+use super::{Capabilities, Chain, ChainError, InvalidChain, TooCostly, check_chain};
 use crate::keys;
 
 /// What a root warrant allows.
@@ -67,6 +66,15 @@ pub enum MintError {
     Cost(#[from] TooCostly),
 }
 
+impl From<InvalidChain> for MintError {
+    fn from(error: InvalidChain) -> Self {
+        match error {
+            InvalidChain::Cost(cost) => cost.into(),
+            InvalidChain::Links(links) => links.into(),
+        }
+    }
+}
+
 impl Grant {
     pub fn mint(&self, issuer: &SigningKey, holder: &PublicKey) -> Result<Chain, MintError> {
         let mut builder = Warrant::builder().holder(holder.clone()).ttl(self.ttl);
@@ -123,7 +131,6 @@ impl Narrowing {
             builder = builder.max_depth(leaf.depth() + 1);
         }
         let chain = Chain::new([parent.links(), &[builder.build(key)?]].concat())?;
-        check_chain(chain.links())?;
         chain.verify_links()?;
         Ok(chain)
     }
@@ -131,7 +138,8 @@ impl Narrowing {
     /// Whether a chain that someone else minted ends in the link that was asked for.
     pub fn describes(&self, chain: &Chain, child: &PublicKey) -> bool {
         let [.., parent, leaf] = chain.links() else { return false };
-        leaf.authorized_holder() == child
+        chain.verify_links().is_ok()
+            && leaf.authorized_holder() == child
             && leaf.lifetime_secs() <= self.ttl.as_secs()
             && (leaf.is_terminal() || !self.terminal)
             && self.below(parent).is_ok_and(|tools| {
@@ -140,7 +148,6 @@ impl Narrowing {
                 };
                 leaf.capabilities().map(shown) == Some(shown(&tools))
             })
-            && chain.verify_links().is_ok()
     }
 
     /// The child's tools and constraints.

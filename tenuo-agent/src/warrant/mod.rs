@@ -17,7 +17,7 @@ mod tests;
 
 pub use capabilities::{Capabilities, InvalidCapabilities, allowed_arguments, constraints_on};
 pub(crate) use chain::token;
-pub use chain::{Chain, ChainError};
+pub use chain::{Chain, ChainError, InvalidChain};
 pub use cost::{Cost, TooCostly, check_call, check_chain};
 pub use decode::decode_links;
 pub use footprint::footprint;
