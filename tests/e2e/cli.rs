@@ -28,3 +28,27 @@ fn a_sandbox_that_the_log_does_not_know_is_no_clean_record() {
     let ran = lab.agent("report --sandbox build7 --out report.html").run().ok();
     assert!(ran.stderr.contains("check the id") && ran.stderr.contains("build-7"), "{ran}");
 }
+
+#[test]
+fn what_withdraws_authority_takes_effect_or_is_refused() {
+    let lab = Lab::new();
+    lab.agent("keygen --out a.key --public-out a.pub").run().ok();
+    let change = |what: &str| lab.agent(&format!("policy {what} --policy p.json --sandbox-id box")).run();
+    let add = |flags: &str| {
+        change(&format!("add --trusted-root a.pub --mcp http://mcp/ --tools r --sign-with a.key {flags}"))
+    };
+    let policy = || std::fs::read_to_string(lab.path("p.json")).unwrap();
+    let idempotent = || {
+        let policy: serde_json::Value = serde_json::from_str(&policy()).unwrap();
+        policy["sandboxes"]["box"]["idempotent_tools"][0].clone()
+    };
+    add("--idempotent r").ok();
+    assert_eq!(idempotent(), "r");
+    add("--idempotent r --single-use r").expect_status(2);
+    add("--single-use r").ok();
+    assert!(idempotent().is_null());
+
+    let before = policy();
+    assert!(change("remove").expect_status(2).stderr.contains("--sign-with") && policy() == before);
+    change("remove --sign-with a.key").ok();
+}

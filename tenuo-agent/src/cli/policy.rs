@@ -89,9 +89,9 @@ struct Add {
     /// The longest life that any warrant may have [default: as it is, or 3600]
     #[arg(long, value_name = "SECS")]
     max_warrant_lifetime_secs: Option<NonZeroU64>,
-    /// Accepted for tenuo-openshell's sake; tools are single-use unless idempotent
-    #[arg(long, value_delimiter = ',', hide = true)]
-    single_use: Vec<String>,
+    /// Tools that are idempotent no longer
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    single_use: Vec<Name>,
 }
 
 #[derive(clap::Args)]
@@ -137,12 +137,7 @@ fn init(args: &Init) -> Outcome {
 }
 
 fn add(args: Add) -> Outcome {
-    let roots = args
-        .trusted_root
-        .iter()
-        .map(|key| keys::public_argument(key))
-        .collect::<Result<Vec<_>, _>>()
-        .or_usage()?;
+    let roots = keys::public_arguments(&args.trusted_root).or_usage()?;
     let destination = Destination::from_url(&args.mcp, args.tools.into_iter().collect()).or_usage()?;
     let mut editor = Editor::open_or_start(&args.target.policy).or_usage()?;
     if let Some(secs) = args.max_warrant_lifetime_secs {
@@ -152,7 +147,12 @@ fn add(args: Add) -> Outcome {
     if entry.trusted_roots.is_empty() {
         return Err("a new sandbox needs --trusted-root").or_usage();
     }
+    entry.idempotent_tools.retain(|tool| !args.single_use.contains(tool));
     for tool in args.idempotent {
+        if args.single_use.contains(&tool) {
+            return Err(format!("{tool} is named by both --idempotent and --single-use; choose one"))
+                .or_usage();
+        }
         if !entry.destinations.iter().any(|destination| destination.serves(&tool.to_string())) {
             return Err(format!("--idempotent names {tool}, which is not among the sandbox's tools"))
                 .or_usage();
@@ -170,6 +170,7 @@ fn remove(args: &Remove) -> Outcome {
     if editor.document.sandboxes.remove(&args.sandbox_id).is_none() {
         return Err(format!("the policy has no sandbox {}", args.sandbox_id)).or_exit(Status::No);
     }
+    check_takes_effect(&editor, args.target.sign_with.is_some())?;
     args.target.save_and_print(editor)
 }
 
@@ -180,6 +181,15 @@ fn sign(args: &Sign) -> Outcome {
     file.sign(&key).or_usage()?;
     args.output.print(&Saved::new(&args.policy, policy.version, policy.sandboxes().len(), Some(&key)))?;
     Ok(Status::Yes)
+}
+
+/// For a change that withdraws authority, and so must not wait for a signature.
+pub fn check_takes_effect(editor: &Editor, has_signer: bool) -> Result<(), Failure> {
+    if editor.is_signed() && !has_signer {
+        return Err("the policy is signed, and an unsigned change would withdraw nothing; add --sign-with")
+            .or_usage();
+    }
+    Ok(())
 }
 
 impl Target {

@@ -8,7 +8,7 @@ use serde::Serialize;
 use tenuo::WarrantId;
 
 use super::exit::{OrExit, Outcome, Status};
-use super::policy::{Saved, Target};
+use super::policy::{Saved, Target, check_takes_effect};
 use crate::authority::policy::edit::Editor;
 use crate::keys;
 
@@ -39,10 +39,7 @@ pub fn run(args: Args) -> Outcome {
     let mut editor = Editor::open(&args.target.policy).or_usage()?;
     let signer =
         args.target.signer()?.or_else(|| editor.is_signed_by(&issuer.public_key()).then(|| issuer.clone()));
-    if editor.is_signed() && signer.is_none() {
-        return Err("the policy is signed, and an unsigned change would revoke nothing; add --sign-with")
-            .or_usage();
-    }
+    check_takes_effect(&editor, signer.is_some())?;
     let list = editor.revoke(&issuer, &args.ids).or_usage()?;
     list.max_staleness_secs = args.max_staleness_secs.or(list.max_staleness_secs);
     let covered = editor.document.sandboxes.values().filter(|it| it.trusts(&issuer.public_key())).count();
