@@ -18,6 +18,7 @@ use crate::holder::{
     self, ApprovalError, Approvals, Check, Files, Holder, Proxy, Refusal, Upstream, WarrantError,
 };
 use crate::keys;
+use crate::text::PrintableJson;
 use crate::text::error_chain;
 use crate::warrant::Chain;
 
@@ -127,7 +128,7 @@ pub fn run(args: Args) -> Outcome {
         Command::Pending { json, output } => {
             let records = Approvals::new(&files.approvals).pending();
             if json || output.format == Format::Json {
-                output::line(json!(records))?;
+                output::line(PrintableJson(&json!(records).to_string()))?;
             } else {
                 records.iter().try_for_each(output::line)?;
             }

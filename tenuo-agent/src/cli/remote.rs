@@ -37,7 +37,9 @@ impl From<RemoteError> for Failure {
         let status = match error {
             RemoteError::Refused { .. } => Status::No,
             RemoteError::NoAgent { .. } => Status::Usage,
-            RemoteError::Unreachable { .. } | RemoteError::Answer { .. } => Status::Unknown,
+            RemoteError::Unreachable { .. } | RemoteError::Lookup { .. } | RemoteError::Answer { .. } => {
+                Status::Unknown
+            }
         };
         Self::new(status, error)
     }

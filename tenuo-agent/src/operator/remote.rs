@@ -1,6 +1,7 @@
 //! The holder inside a sandbox, reached by running its commands there.
 
 use std::error::Error;
+use std::io;
 use std::time::Duration;
 
 use tenuo::PublicKey;
@@ -27,6 +28,8 @@ pub enum RemoteError {
          an embedded sandbox's id (see `sudo tenuo-agent fence list`)"
     )]
     Unreachable { sandbox: String, command: String, source: CliError },
+    #[error("cannot tell whether {sandbox} is an embedded sandbox; check the state folder")]
+    Lookup { sandbox: String, source: io::Error },
     #[error("sandbox {sandbox} has no `{agent}`; add it to the image, or name it with --sandbox-agent")]
     NoAgent { sandbox: String, agent: String },
     #[error("`{command}` failed in sandbox {sandbox}")]
@@ -93,7 +96,7 @@ impl Remote {
     }
 
     async fn run(&self, arguments: &[&str], input: &str, timeout: Duration) -> Result<Captured, RemoteError> {
-        let mut command = self.enter();
+        let mut command = self.enter()?;
         command.arg(&self.agent).args(arguments);
         match cli::capture(command, input.as_bytes(), timeout).await {
             Ok(Captured { status: Some(127), .. }) => {
@@ -107,9 +110,15 @@ impl Remote {
         }
     }
 
-    fn enter(&self) -> Command {
-        let embedded = self.name.parse().ok().and_then(|id| sandbox::find(&paths::state_dir(), &id).ok()?);
-        embedded.map_or_else(|| self.openshell.exec(&self.name), |sandbox| sandbox.command().into())
+    fn enter(&self) -> Result<Command, RemoteError> {
+        match self.name.parse().map_or(Ok(None), |id| sandbox::find(&paths::state_dir(), &id)) {
+            Ok(Some(embedded)) => Ok(embedded.command().into()),
+            // Embedded sandboxes are root's. Any other failure must not lead to OpenShell's namesake.
+            Err(source) if source.kind() != io::ErrorKind::PermissionDenied => {
+                Err(RemoteError::Lookup { sandbox: self.name.clone(), source })
+            }
+            _ => Ok(self.openshell.exec(&self.name)),
+        }
     }
 
     /// The OpenShell CLI ends with 1 for its own failures too, so the holder is known by how it complains.

@@ -165,6 +165,30 @@ fn approve_signs_unseen_only_for_a_hash_too_long_to_forge() {
 }
 
 #[test]
+fn a_waiting_calls_arguments_stay_text_in_the_listing() {
+    let lab = lab_with_keys();
+    install(
+        &lab,
+        r#"--issuer-key issuer.key --capabilities {"t":{}} --require-approval t --approver ann.pub"#,
+    );
+    lab.agent(&format!("call t --mcp-url {SERVER}")).arg("a=\u{9b}2J\u{202e}").run().expect_status(1);
+    let listing = lab.agent("holder pending --json").run().ok().stdout;
+    assert!(listing.is_ascii() && listing.contains(r"\u009b2J\u202e"), "{listing}");
+    approve(&lab);
+}
+
+#[test]
+fn a_failure_to_look_for_an_embedded_sandbox_does_not_lead_to_a_namesake() {
+    let lab = lab_with_keys();
+    openshell(&lab, "cat");
+    let (obstacle, provision) =
+        (lab.write("state/sandboxes", ""), format!("provision --sandbox a {DEMO_GRANT}"));
+    assert!(operate(&lab, &provision).stderr.contains("cannot tell") && !lab.path("crossed").exists());
+    fs::remove_file(obstacle).unwrap();
+    operate(&lab, &provision).ok();
+}
+
+#[test]
 fn a_call_in_a_sandbox_carries_a_typed_header_and_never_the_hosts_own() {
     let lab = lab_with_keys();
     openshell(&lab, "cat");
