@@ -19,7 +19,7 @@ pub(super) const MAX_FILES: u64 = 20_000;
 const FILE_SLACK: u64 = 200;
 /// The number of the file that is being written.
 const LIVE: u64 = u64::MAX;
-/// Holds how much of the slack was used since the budget was last checked, by all processes.
+/// Holds two numbers for all writers: how much of the slack was used since the last check, and the budget.
 const UNCHECKED: &str = ".unchecked";
 
 #[derive(Debug, thiserror::Error)]
@@ -49,7 +49,8 @@ impl Error {
 #[derive(Clone, Debug)]
 pub struct Log {
     dir: PathBuf,
-    budget: u64,
+    /// `None` goes by the budget that the agent last set.
+    budget: Option<u64>,
 }
 
 /// One file. `ID.jsonl` is the one being written, and `ID@N.jsonl` are the earlier ones.
@@ -84,12 +85,15 @@ impl Log {
 
     /// Nothing is made until the first event is appended.
     pub fn open(state_dir: &Path) -> Self {
-        Self { dir: state_dir.join("events"), budget: Self::DEFAULT_BUDGET }
+        Self { dir: state_dir.join("events"), budget: None }
     }
 
-    /// Sets how many bytes the files may take together.
+    /// Sets how many bytes the files may take together, for every process that writes them.
     pub fn with_budget(self, budget: u64) -> Self {
-        Self { budget, ..self }
+        let log = Self { budget: Some(budget), ..self };
+        // With no folder there is nothing to lose yet. Each append tries again.
+        let _ = log.store(&BTreeMap::new());
+        log
     }
 
     /// The sandboxes that have events.
@@ -113,28 +117,34 @@ impl Log {
         if lines.is_empty() {
             return Ok(());
         }
-        let write = || {
-            fs::DirBuilder::new().recursive(true).mode(0o750).create(&self.dir)?;
-            let _lock = self.lock(FlockArg::LockExclusive)?;
-            let mut used = 0;
-            for (stream, lines) in &lines {
-                let is_new = self.write(stream, lines)?;
-                used += lines.len() as u64 + 1 + u64::from(is_new) * self.slack().div_ceil(FILE_SLACK);
-            }
-            let mut options = OpenOptions::new();
-            let counter =
-                options.read(true).write(true).create(true).mode(0o640).open(self.dir.join(UNCHECKED))?;
-            let mut stored = [0; 8];
-            let earlier =
-                counter.read_exact_at(&mut stored, 0).map_or(u64::MAX, |()| u64::from_le_bytes(stored));
-            let mut unchecked = earlier.saturating_add(used);
-            if unchecked > self.slack() {
-                self.trim()?;
-                unchecked = 0;
-            }
-            counter.write_all_at(&unchecked.to_le_bytes(), 0)
+        let made = fs::DirBuilder::new().recursive(true).mode(0o750).create(&self.dir);
+        made.and_then(|()| self.store(&lines)).map_err(Error::at(&self.dir))
+    }
+
+    /// Appends each stream's lines, and keeps the folder within the budget.
+    fn store(&self, lines: &BTreeMap<String, Vec<u8>>) -> io::Result<()> {
+        let _lock = self.lock(FlockArg::LockExclusive)?;
+        let mut options = OpenOptions::new();
+        let shared =
+            options.read(true).write(true).create(true).mode(0o640).open(self.dir.join(UNCHECKED))?;
+        let number = |at| {
+            let mut bytes = [0; 8];
+            shared.read_exact_at(&mut bytes, at).ok().map(|()| u64::from_le_bytes(bytes))
         };
-        write().map_err(Error::at(&self.dir))
+        let budget = self.budget.or_else(|| number(8).filter(|&it| it > 0)).unwrap_or(Self::DEFAULT_BUDGET);
+        // The room that a check leaves free for what is written before the next.
+        let slack = budget / 1024;
+        let mut unchecked = number(0).unwrap_or(u64::MAX);
+        for (stream, lines) in lines {
+            let is_new = self.write(stream, lines, (budget / 256).max(4096))?;
+            let used = lines.len() as u64 + 1 + u64::from(is_new) * slack.div_ceil(FILE_SLACK);
+            unchecked = unchecked.saturating_add(used);
+        }
+        if unchecked > slack {
+            self.trim(budget - slack)?;
+            unchecked = 0;
+        }
+        shared.write_all_at([unchecked, budget].map(u64::to_le_bytes).as_flattened(), 0)
     }
 
     /// Leaves out the events whose uid is in the log.
@@ -192,11 +202,6 @@ impl Log {
         Ok(Flock::lock(File::open(&self.dir)?, kind).map_err(|(_, errno)| errno)?)
     }
 
-    /// The room that a check of the budget leaves free for what is written before the next.
-    fn slack(&self) -> u64 {
-        self.budget / 1024
-    }
-
     /// The caller holds the lock.
     fn streams(&self) -> io::Result<BTreeMap<String, Vec<Segment>>> {
         let mut streams = BTreeMap::<_, Vec<Segment>>::new();
@@ -225,8 +230,7 @@ impl Log {
     }
 
     /// Appends whole lines or nothing. Says whether it began a file.
-    fn write(&self, stream: &str, lines: &[u8]) -> io::Result<bool> {
-        let segment_size = (self.budget / 256).max(4096);
+    fn write(&self, stream: &str, lines: &[u8], segment_size: u64) -> io::Result<bool> {
         let path = self.dir.join(format!("{stream}.jsonl"));
         let mut file = OpenOptions::new().read(true).append(true).create(true).mode(0o640).open(&path)?;
         let size = file.metadata()?.len();
@@ -252,10 +256,10 @@ impl Log {
         Ok(size == 0)
     }
 
-    /// Deletes the oldest files of the largest streams until the rest fit the budget.
-    fn trim(&self) -> io::Result<()> {
+    /// Deletes the oldest files of the largest streams until the rest fit in `room` bytes.
+    fn trim(&self, room: u64) -> io::Result<()> {
         let size = |segments: &[Segment]| segments.iter().map(|segment| segment.size).sum::<u64>();
-        let (room, most_files) = (self.budget - self.slack(), MAX_FILES - FILE_SLACK);
+        let most_files = MAX_FILES - FILE_SLACK;
         // Counted first, so that a writer within its budget needs no memory for a list.
         let (mut bytes, mut files) = (0, 0);
         self.each_file(|_, segment| (bytes, files) = (bytes + segment.size, files + 1))?;

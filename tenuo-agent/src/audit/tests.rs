@@ -72,6 +72,23 @@ fn many_small_writers_together_stay_within_the_budget() {
 }
 
 #[test]
+fn every_writer_goes_by_the_budget_that_was_last_set() {
+    let dir = tempfile::tempdir().unwrap();
+    let (other, old) = (Log::open(dir.path()), dir.path().join("events/old@1.jsonl"));
+    let write_past_a_check = |name: &str| {
+        other.append_all(&Vec::from_iter((0..300).map(|n| attempt(&format!("{name}-{n}"), 1)))).unwrap();
+    };
+    other.append(attempt("box", 1)).unwrap();
+    fs::File::create(&old).unwrap().set_len(2 * Log::DEFAULT_BUDGET).unwrap();
+    Log::open(dir.path()).with_budget(3 * Log::DEFAULT_BUDGET);
+    write_past_a_check("a");
+    assert!(old.exists());
+    Log::open(dir.path()).with_budget(Log::DEFAULT_BUDGET);
+    write_past_a_check("b");
+    assert!(!old.exists());
+}
+
+#[test]
 fn past_the_number_of_files_the_oldest_go() {
     let dir = tempfile::tempdir().unwrap();
     let log = Log::open(dir.path());
