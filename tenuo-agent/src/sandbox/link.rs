@@ -62,6 +62,13 @@ impl Link {
         if (&mut self.reader).take(limit).read_until(b'\n', &mut line)? == 0 {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it has ended"));
         }
+        if line.last() != Some(&b'\n') {
+            // The rest must not pass for the next message.
+            self.reader.skip_until(b'\n')?;
+            return Err(io::Error::other(format!(
+                "a message was cut short, or is longer than {limit} bytes"
+            )));
+        }
         Ok(serde_json::from_slice(&line)?)
     }
 
@@ -80,4 +87,17 @@ pub(super) fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     Ok(line)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_that_is_too_long_costs_only_itself() {
+        let (one, mut other) = Link::pair().unwrap();
+        ["short", "far too long", "next"].iter().for_each(|message| one.send(message).unwrap());
+        let received = [(); 3].map(|()| other.receive_up_to::<String>(8).ok());
+        assert_eq!(received, [Some("short".into()), None, Some("next".into())]);
+    }
 }
