@@ -1,14 +1,12 @@
 //! Which family and network namespace a socket belongs to, and who owns a namespace.
 
-#![expect(unsafe_code, reason = "nix has none of SO_NETNS_COOKIE, NS_GET_USERNS and pidfd_getfd")]
+#![expect(unsafe_code, reason = "nix has neither SO_NETNS_COOKIE nor NS_GET_USERNS")]
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, RawFd};
 
 use nix::errno::Errno;
-
-const PIDFD_THREAD: libc::c_long = libc::O_EXCL as libc::c_long;
 
 /// The cookie of the socket's network namespace.
 pub fn netns_cookie(socket: BorrowedFd) -> io::Result<u64> {
@@ -22,19 +20,8 @@ pub fn owning_user_namespace(namespace: BorrowedFd) -> io::Result<File> {
 
 /// The family and namespace cookie of another process's socket; `None` if that is gone.
 pub fn of_process(pid: u32, fd: RawFd) -> io::Result<Option<(libc::c_int, u64)>> {
-    let open = |call, first: libc::c_long, second: libc::c_long| {
-        // SAFETY: both calls take only numbers, and return a new descriptor.
-        unsafe {
-            Errno::result(libc::syscall(call, first, second, 0)).map(|fd| OwnedFd::from_raw_fd(fd as RawFd))
-        }
-    };
     let read = || {
-        // A process whose main thread has exited is named by another thread, which takes Linux 6.9.
-        let process = match open(libc::SYS_pidfd_open, pid.into(), 0) {
-            Err(Errno::EINVAL | Errno::ENOENT) => open(libc::SYS_pidfd_open, pid.into(), PIDFD_THREAD),
-            process => process,
-        }?;
-        let socket = open(libc::SYS_pidfd_getfd, process.as_raw_fd().into(), fd.into())?;
+        let socket = super::pidfd::copy_descriptor(pid, fd)?;
         let family = libc::c_int::from_ne_bytes(option(socket.as_fd(), libc::SO_DOMAIN)?);
         Ok((family, u64::from_ne_bytes(option(socket.as_fd(), libc::SO_NETNS_COOKIE)?)))
     };

@@ -154,6 +154,25 @@ paths! {
         assert_eq!(received, "tenuo-probe");
         Some(Box::new((listener, odd)))
     };
+    socket_that_only_a_thread_holds: "open foreign_sockets", "another network namespace", |scene| {
+        let mut probe = Probe::start(&mut Command::new(tools::probe()));
+        scene.sandbox.cgroup.add(probe.pid()).unwrap();
+        let enter = format!("enter {}", scene.sandbox.pid());
+        ["keep-udp 127.0.0.1:53", "send-kept", &enter, "confine", "hide-kept"].iter().for_each(|it| probe.does(it));
+        assert!(scene.wire.probes() > 0);
+        Some(Box::new(probe))
+    };
+    host_socket_outside_the_first_process_root: "open host_sockets", "engine.sock", |scene| {
+        let listener = UnixListener::bind(scene.lab.path("engine.sock")).unwrap();
+        std::fs::create_dir(scene.lab.path("jail")).unwrap();
+        scene.sandbox.probe = scene.sandbox.another_probe();
+        scene.sandbox.probe.does(&format!("chroot {}", scene.lab.path("jail").display()));
+        scene.sandbox.probe.does("confine");
+        assert_eq!(scene.unclosed(), [""; 0]);
+        let mut second = scene.sandbox.another_probe();
+        second.does(&format!("unix {}", scene.lab.path("engine.sock").display()));
+        Some(Box::new((listener, second)))
+    };
     process_outside_the_namespace: "open outside_processes", "runs outside", |scene| {
         let mut probe = Probe::start(&mut Command::new(tools::probe()));
         scene.sandbox.cgroup.add(probe.pid()).unwrap();

@@ -144,6 +144,15 @@ fn run(words: &[&str], kept: &mut Vec<Socket>) -> io::Result<()> {
         ["unix", path] => std::os::unix::net::UnixStream::connect(path)?.write_all(PAYLOAD),
         ["write-stderr"] => io::stderr().write_all(PAYLOAD),
         ["keep-vsock"] => Socket::new(Domain::VSOCK, Type::STREAM, None).map(|socket| kept.push(socket)),
+        // Leaves them to a thread that has a table of descriptors to itself.
+        ["hide-kept"] => {
+            let (done, hidden) = std::sync::mpsc::channel();
+            std::thread::spawn(move || {
+                done.send(nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES)).unwrap();
+                std::thread::sleep(std::time::Duration::MAX);
+            });
+            Ok(hidden.recv().unwrap().map(|()| kept.clear())?)
+        }
         ["rename-badly"] => Ok(nix::sys::prctl::set_name(c"\xff")?),
         ["stay"] => loop {
             std::thread::park();

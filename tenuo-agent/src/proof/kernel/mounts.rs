@@ -36,13 +36,20 @@ impl HostSockets {
     }
 }
 
-pub fn row(inside: &[u32], host: &HostSockets) -> io::Result<Row> {
+pub fn row(threads: &[u32], host: &HostSockets) -> io::Result<Row> {
     let (mut seen, mut found) = (BTreeSet::new(), BTreeSet::new());
-    for &pid in inside.iter().filter(|&&pid| namespace(pid, "mnt").is_some_and(|inode| seen.insert(inode))) {
-        let (mounts, root) = match view(format!("/proc/{pid}")) {
+    for &thread in threads {
+        // A mount table leaves out what is above the thread's root.
+        let place = || {
+            let root = fs::metadata(format!("/proc/{thread}/root")).map(|root| (root.dev(), root.ino()));
+            Some((namespace(thread, "mnt")?, root.ok()))
+        };
+        let Some(place) = place().filter(|place| !seen.contains(place)) else { continue };
+        let (mounts, root) = match view(format!("/proc/{thread}")) {
             Err(error) if is_gone(&error) => continue,
             view => view?,
         };
+        seen.insert(place);
         for (index, mount) in mounts.iter().enumerate() {
             // A socket that is a mount of its own, whoever bound it, or one of the host's below the mount.
             let below = host.0.get(&mount.device).into_iter().flatten();

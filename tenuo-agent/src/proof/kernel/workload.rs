@@ -12,8 +12,7 @@ use super::processes::{self, MAX_DESCRIPTORS, name, namespace, process};
 use super::{Path, Row, mounts};
 use crate::fence::{Fence, Origin, Topology};
 use crate::proof::Verdict;
-use crate::sys::locate;
-use crate::sys::socket;
+use crate::sys::{locate, pidfd, socket};
 use crate::text::Printable;
 
 /// Capabilities with which a process can enter another namespace, make a link into one, or take over
@@ -99,8 +98,9 @@ fn read(fence: &Fence, host: &HostView) -> io::Result<(Vec<Row>, Option<Confinem
 
     let pause = (fence.record.origin == Origin::Kubernetes).then(|| pause(&inside)).flatten();
     let workload: Vec<_> = inside.iter().copied().filter(|&pid| Some(pid) != pause).collect();
-    // Each thread has its own capabilities and namespace.
+    // A thread can have its own capabilities, namespaces, root and descriptors.
     let statuses = processes::threads(&workload)?;
+    let threads = Vec::from_iter(pause.into_iter().chain(statuses.iter().map(|&(thread, _)| thread)));
     outside.extend(
         statuses.iter().map(|&(thread, _)| thread).filter(|&thread| !locate::is_in(thread, &fence.netns)),
     );
@@ -112,9 +112,9 @@ fn read(fence: &Fence, host: &HostView) -> io::Result<(Vec<Row>, Option<Confinem
             fix,
             "all six hooks run for every process in the namespace",
         ),
-        foreign_sockets(fence, &inside),
+        foreign_sockets(fence, &threads),
         capabilities(fence, fence.netns.owner()?, &statuses),
-        mounts::row(&inside, &host.sockets).unwrap_or_else(|error| Row::unread(Path::HostSockets, &error)),
+        mounts::row(&threads, &host.sockets).unwrap_or_else(|error| Row::unread(Path::HostSockets, &error)),
         outside_processes(fence, &inside, &outside),
     ];
     let statuses = || statuses.iter().map(|(_, status)| status);
@@ -137,10 +137,14 @@ fn pause(inside: &[u32]) -> Option<u32> {
     (is_alone && process(oldest)?.exe().ok()?.as_os_str() == "/pause").then_some(oldest)
 }
 
-fn foreign_sockets(fence: &Fence, inside: &[u32]) -> Row {
+fn foreign_sockets(fence: &Fence, threads: &[u32]) -> Row {
     let (mut seen, mut found) = (BTreeSet::new(), Vec::new());
     let mut left = MAX_DESCRIPTORS;
-    for &pid in inside {
+    for (index, &pid) in threads.iter().enumerate() {
+        // Asked only now, so that a table is read again if the last thread ended during its reading.
+        if index > 0 && pidfd::share_descriptors(threads[index - 1], pid) {
+            continue;
+        }
         let mut look = || -> io::Result<()> {
             for fd in locate::ids_in(&format!("/proc/{pid}/fd"))? {
                 left =
