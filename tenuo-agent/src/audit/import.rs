@@ -1,10 +1,11 @@
 //! Reads OpenShell's logs where they are: files, folders of them, and pipes.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufReader, Seek};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver};
 
@@ -13,7 +14,7 @@ use super::lines::Lines;
 use super::log::Error;
 use super::openshell::{self, Parsed};
 use super::read::Line;
-use crate::text::Printable;
+use crate::text::{Printable, error_chain};
 
 /// How the supervisor's files start: `.DATE.log` or `.DATE.jsonl` follows.
 const FILE_PREFIX: &str = "openshell-ocsf";
@@ -37,7 +38,7 @@ impl Import {
         for path in &paths {
             if import.scan(path).map_err(failed(path))? == 0 && !follow {
                 return Err(failed(path)(io::Error::other(format!(
-                    "it holds no {FILE_PREFIX}.* file; {HINT}"
+                    "it holds no {FILE_PREFIX}.* file in plain UTF-8; {HINT}"
                 ))));
             }
         }
@@ -58,15 +59,15 @@ impl Import {
         Ok((self.feeds.values_mut(), &mut self.seen))
     }
 
-    /// Opens what is new at `path`, and says how many files are there.
+    /// Opens what is new at `path`, and says how many readable files are there.
     fn scan(&mut self, path: &Path) -> io::Result<usize> {
         if path == "-" {
             let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-            return self.add(path, &stdin.metadata()?, || Ok(stdin)).map(|()| 1);
+            return self.add(path, &stdin.metadata()?, || Ok(stdin)).map(|_| 1);
         }
         let found = fs::metadata(path)?;
         if !found.is_dir() {
-            return self.add(path, &found, || File::open(path)).map(|()| 1);
+            return self.add(path, &found, || File::open(path)).map(|_| 1);
         }
         let mut files = 0;
         for entry in fs::read_dir(path)? {
@@ -75,8 +76,9 @@ impl Import {
             if entry.file_name().to_string_lossy().starts_with(FILE_PREFIX) && entry.file_type()?.is_file() {
                 let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
                 let open = || OpenOptions::new().read(true).custom_flags(flags).open(entry.path());
-                self.add(&entry.path(), &entry.metadata()?, open)?;
-                files += 1;
+                let feed = self.add(&entry.path(), &entry.metadata()?, open)?;
+                feed.is_named = false;
+                files += usize::from(!feed.starts_unreadably());
             }
         }
         Ok(files)
@@ -87,17 +89,27 @@ impl Import {
         path: &Path,
         found: &fs::Metadata,
         open: impl FnOnce() -> io::Result<File>,
-    ) -> io::Result<()> {
-        let key = (found.dev(), found.ino());
-        if let Some(feed) = self.feeds.get_mut(&key) {
-            feed.is_listed = true;
-            return feed.rewind_if_cut(found.size());
+    ) -> io::Result<&mut Feed> {
+        match self.feeds.entry((found.dev(), found.ino())) {
+            Entry::Occupied(known) => {
+                let feed = known.into_mut();
+                feed.is_listed = true;
+                feed.rewind_if_cut(found.size()).map(|()| feed)
+            }
+            Entry::Vacant(place) => {
+                let lines = Lines::new(BufReader::new(open()?));
+                let input = if found.is_file() { Input::File(lines) } else { Input::Pipe(pump(lines)?) };
+                let (path, follow) = (path.into(), self.follow);
+                Ok(place.insert(Feed {
+                    path,
+                    input,
+                    follow,
+                    is_named: true,
+                    is_listed: true,
+                    has_events: false,
+                }))
+            }
         }
-        let lines = Lines::new(BufReader::new(open()?));
-        let input = if found.is_file() { Input::File(lines) } else { Input::Pipe(pump(lines)?) };
-        let feed = Feed { path: path.into(), input, follow: self.follow, is_listed: true, has_events: false };
-        self.feeds.insert(key, feed);
-        Ok(())
     }
 }
 
@@ -106,6 +118,8 @@ pub(super) struct Feed {
     path: PathBuf,
     input: Input,
     follow: bool,
+    /// By the user, and not found in a folder.
+    is_named: bool,
     is_listed: bool,
     has_events: bool,
 }
@@ -119,10 +133,16 @@ impl Feed {
     /// The next event. A line that should be one and is not adds to `damaged`.
     pub fn next(&mut self, damaged: &mut u64) -> Result<Option<Line>, Error> {
         while let Some(bytes) = self.line().map_err(failed(&self.path))? {
-            if !self.has_events && matches!(bytes[..], [0x1f, 0x8b, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..])
-            {
+            if !self.has_events && is_unreadable(&bytes) {
                 let remedy = "it is compressed or in UTF-16; pipe it through `zcat` or `iconv` and give `-` as its path";
-                return Err(failed(&self.path)(io::Error::other(remedy)));
+                let error = failed(&self.path)(io::Error::other(remedy));
+                if self.is_named {
+                    return Err(error);
+                }
+                // It must not hide the other files of its folder, nor its own later lines.
+                tracing::warn!("{}", error_chain(&error));
+                self.has_events = true;
+                *damaged += 1;
             }
             match openshell::parse(&String::from_utf8_lossy(&bytes)) {
                 Parsed::Event(line) => {
@@ -151,6 +171,11 @@ impl Feed {
         }
     }
 
+    fn starts_unreadably(&self) -> bool {
+        let (Input::File(lines), mut start) = (&self.input, [0; 2]) else { return false };
+        lines.reader().get_ref().read_exact_at(&mut start, 0).is_ok() && is_unreadable(&start)
+    }
+
     fn is_pipe(&self) -> bool {
         matches!(self.input, Input::Pipe(_))
     }
@@ -166,6 +191,11 @@ impl Feed {
         }
         Ok(())
     }
+}
+
+/// Whether a file that starts so is compressed or in UTF-16.
+fn is_unreadable(start: &[u8]) -> bool {
+    matches!(start, [0x1f, 0x8b, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..])
 }
 
 /// Reads a pipe on a thread of its own, so that a quiet one holds up nothing.

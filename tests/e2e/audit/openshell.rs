@@ -133,6 +133,17 @@ fn a_log_that_cannot_be_used_is_explained() {
         let ran = lab.agent(&format!("events --openshell-log {path}")).run().expect_status(2);
         assert!(ran.stderr.contains(message) && ran.stderr.contains(path), "{ran}");
     }
+    lab.write("rotated/openshell-ocsf.1.log.gz", [0x1f, 0x8b, 8, 0]);
+    assert!(
+        lab.agent("events --openshell-log rotated").run().expect_status(2).stderr.contains("plain UTF-8")
+    );
+    lab.write("rotated/openshell-ocsf.2.log", real_log());
+    let [alone, beside] =
+        ["real", "rotated"].map(|path| lab.agent(&format!("events --openshell-log {path}")).run().ok());
+    assert!(
+        beside.stdout == alone.stdout && !alone.stdout.is_empty() && beside.stderr.contains("zcat"),
+        "{beside}"
+    );
     lab.write("shorthand", "2027-01-02T09:15:43.388Z OCSF NET:OPEN [MED] DENIED\n");
     assert!(lab.agent("events --openshell-log shorthand").run().ok().stderr.contains("ocsf_json_enabled"));
     lab.agent("report --out real --openshell-log real").run().expect_status(2);
