@@ -11,7 +11,7 @@ use tenuo_ebpf::{Attempt, AttemptKey, Epoch, Hook, Names, Reason};
 use uuid::Uuid;
 
 use super::error::{Context, Error, Result};
-use super::{Fences, lock, tc};
+use super::{Fences, Record, lock, tc};
 use crate::sandbox_id::SandboxId;
 use crate::sys::bpf;
 
@@ -95,10 +95,10 @@ impl Fences {
     }
 
     fn decode(&self, keys: &HashSet<AttemptKey>) -> Result<Vec<Attempts>> {
-        let mut ids: HashMap<_, _> = keys.iter().map(|key| (key.sandbox, None)).collect();
-        for record in self.maps.records.matching(|key| ids.contains_key(&key.netns()))? {
-            ids.insert(record.netns, Some(record.id));
-        }
+        let mut fences: HashMap<_, _> = keys.iter().map(|key| (key.sandbox, Vec::new())).collect();
+        let mut records = self.maps.records.matching(|key| fences.contains_key(&key.netns()))?;
+        records.sort_by_key(|record| (!record.removed, record.fenced_at));
+        records.into_iter().for_each(|record| fences.entry(record.netns).or_default().push(record));
         let uptime = Duration::from(ClockId::CLOCK_BOOTTIME.now().context(|| "read the clock")?);
         // Without it the uids would differ from those of another reading, and the attempts count twice.
         let boot_id = procfs::sys::kernel::random::boot_id().context(|| "read the boot's id")?;
@@ -106,28 +106,30 @@ impl Fences {
         let mut all = Vec::with_capacity(keys.len());
         for key in keys {
             let attempt = self.maps.attempts.get(key)?;
-            all.extend(attempt.map(|attempt| describe(key, &attempt, ids[&key.sandbox].clone(), &boot)));
+            all.extend(attempt.map(|attempt| describe(key, &attempt, &fences[&key.sandbox], &boot)));
         }
         all.sort_by_key(|attempts| (attempts.first, attempts.uid));
         Ok(all)
     }
 }
 
+/// `fences` are those that the namespace has had, oldest first.
 fn describe(
     key: &AttemptKey,
     attempt: &Attempt,
-    sandbox: Option<SandboxId>,
+    fences: &[Record],
     boot: &(DateTime<Utc>, String),
 ) -> Attempts {
     let (flow, actor) = (key.flow, key.actor);
     let digest = Sha256::digest(format!("{} {key:?} {}", boot.1, attempt.first_ns));
     let has_address = flow.is_ip != 0 || flow.destination != tenuo_ebpf::Addr::NONE;
+    let last = boot.0 + Duration::from_nanos(attempt.last_ns.max(attempt.first_ns));
     Attempts {
         uid: uuid::Builder::from_custom_bytes(std::array::from_fn(|index| digest[index])).into_uuid(),
-        sandbox,
+        sandbox: fences.iter().rfind(|it| it.fenced_at <= last).or(fences.first()).map(|it| it.id.clone()),
         count: attempt.count,
         first: boot.0 + Duration::from_nanos(attempt.first_ns),
-        last: boot.0 + Duration::from_nanos(attempt.last_ns.max(attempt.first_ns)),
+        last,
         audited: attempt.audited != 0,
         reason: Reason::from_code(flow.reason).unwrap_or(Reason::Overflow),
         hook: Hook::from_code(flow.hook),

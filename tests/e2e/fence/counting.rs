@@ -102,6 +102,19 @@ fn entries_that_are_deleted_during_a_reading_make_no_attempt_count_twice() {
 }
 
 #[test]
+fn a_namespace_that_is_fenced_again_under_another_id_has_each_attempt_under_its_own() {
+    let (lab, [old, new]) = (Lab::new(), ["old", "new"]);
+    let mut sandbox = Workload::with_veth();
+    sandbox.fence(&lab, old, "");
+    sandbox.probe.does("flood 2 1 10.200.0.1:1");
+    // As `fence remove` leaves it when the log cannot be written.
+    Fences::open(&lab.pin_dir()).unwrap().remove(&old.parse().unwrap()).unwrap();
+    sandbox.fence(&lab, new, "");
+    sandbox.probe.does("flood 3 1 10.200.0.1:9");
+    assert_eq!([old, new].map(|id| counted(&lab, id)), [2, 3]);
+}
+
+#[test]
 fn a_process_that_has_exited_is_named_and_its_name_stays_text() {
     let lab = Lab::new();
     let sandbox = Workload::with_veth();
