@@ -15,7 +15,7 @@ use aya::programs::{
 use super::error::{Context, Result};
 use super::programs::Programs;
 use super::record::Record;
-use super::{Fences, names_in, pins};
+use super::{Fences, pins};
 use crate::sys::bpf::{self, Chain};
 use crate::sys::cgroup;
 use crate::sys::locate;
@@ -103,19 +103,20 @@ impl Fences {
     /// Takes the hooks off the cgroups on a removed sandbox's path, or below a new one's, that no
     /// sandbox needs them on.
     pub(super) fn drop_unneeded_hooks(&self, changed: &Record) -> Result<()> {
-        let all = self.dir.join("cgroups");
         let has_children = || {
             let dir = cgroup::mount_point().unwrap_or_default().join(&changed.cgroup);
             fs::metadata(dir).is_ok_and(|dir| dir.nlink() > 2)
         };
         // A pin that no record explains is left alone: it may be all that still fences something.
         let mut hooked: Vec<u64> = if changed.removed {
-            changed.cgroup_ids.iter().copied().filter(|&id| self.hook_dir(id).exists()).collect()
+            changed.cgroup_ids.clone()
         } else if has_children() {
-            names_in(&all).filter_map(|name| name.parse().ok()).collect()
+            let below = |record: Record| Some(record.cgroup_ids.strip_prefix(&*changed.cgroup_ids)?.to_vec());
+            self.list()?.into_iter().filter_map(below).flatten().collect()
         } else {
             Vec::new()
         };
+        hooked.retain(|&id| self.hook_dir(id).exists());
         if !hooked.is_empty() {
             let needed: HashSet<_> =
                 self.list()?.iter().map(|record| record.cgroup_ids[self.hooked_depth(record)]).collect();

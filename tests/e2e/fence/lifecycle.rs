@@ -114,6 +114,21 @@ fn the_fence_of_an_ended_sandbox_goes_and_frees_its_id() {
 }
 
 #[test]
+fn fencing_a_sandbox_with_child_cgroups_leaves_hooks_whose_record_is_lost() {
+    let lab = Lab::new();
+    let [lost, pod] = [(); 2].map(|()| Workload::isolated());
+    lost.fence(&lab, "lost", "--topology loopback");
+    let hooks = tenuo_tests::intruder::pins(&lab, "cgroups");
+    std::fs::remove_file(lab.pin_dir().join("v1/maps/RECORDS")).unwrap();
+    std::fs::create_dir(pod.cgroup.path().join("container")).unwrap();
+    let mut add = lab.agent(&format!("fence add --sandbox-id pod --pid {} --topology loopback", pod.pid()));
+    let added = add.run();
+    std::fs::remove_dir(pod.cgroup.path().join("container")).unwrap();
+    added.ok();
+    assert!(hooks.len() == 6 && hooks.iter().all(|pin| pin.exists()));
+}
+
+#[test]
 fn changing_the_programs_leaks_nothing() {
     let lab = Lab::new();
     let mut sandbox = Workload::with_veth();
