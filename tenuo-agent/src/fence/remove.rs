@@ -7,7 +7,6 @@ use super::tc::{HostEnd, TcKind};
 use super::{Fences, add, hooks, lock, pins};
 use crate::sandbox_id::SandboxId;
 use crate::sys::locate;
-use crate::sys::netns::NetNs;
 
 impl Fences {
     /// Takes down every fence of this id. Their unread attempts stay until [`Self::drain`].
@@ -62,10 +61,8 @@ impl Fences {
             let host = locate::by_cookie(link.host_netns, link.host_netns_inode, record.pid);
             host.is_some_and(|netns| HostEnd { netns: &netns, index: link.host_index }.name().is_ok())
         };
-        // With too few descriptors to spare, a search finds nothing.
-        let could_search = || (0..8).map(|_| NetNs::current()).collect::<std::io::Result<Vec<_>>>().is_ok();
         let is_deserted = || locate::is_inhabited(record.netns, record.netns_inode).is_ok_and(|it| !it);
-        Ok(!record.links.iter().any(is_alive) && could_search() && is_deserted())
+        Ok(!record.links.iter().any(is_alive) && locate::has_descriptors_to_search() && is_deserted())
     }
 
     /// The caller holds the lock. Each step can be repeated, and the record goes last.

@@ -18,6 +18,11 @@ pub fn by_cookie(cookie: u64, inode: u64, near: u32) -> Option<NetNs> {
     namespaces(near).find(|netns| netns.inode() == inode && netns.cookie().is_ok_and(|found| found == cookie))
 }
 
+/// With too few, a search finds nothing.
+pub fn has_descriptors_to_search() -> bool {
+    (0..8).map(|_| NetNs::current()).collect::<io::Result<Vec<_>>>().is_ok()
+}
+
 /// Whether a process is in the namespace with this cookie. Where a search would miss it, this fails.
 pub fn is_inhabited(cookie: u64, inode: u64) -> io::Result<bool> {
     for entry in fs::read_dir("/proc")? {

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tenuo_tests::{Background, Lab, Run, Workload, eventually};
+use tenuo_tests::{Background, Lab, Run, Workload, eventually, spare_descriptors};
 
 use super::cluster::{Cluster, patiently};
 use super::node::Node;
@@ -134,6 +134,26 @@ fn a_supervisor_that_goes_while_the_agent_is_down_loses_its_place_in_the_fence()
     fenced(&lab, "a", &[]);
     let status = lab.agent("status --format json").run().stdout;
     assert!(!status.contains("no address yet"), "{status}");
+}
+
+#[test]
+#[ignore = "runs a Kubernetes cluster"]
+fn a_pod_that_starts_while_descriptors_are_short_is_fenced_afterwards() {
+    let lab = Lab::new();
+    let mut cluster = Cluster::start(&lab);
+    let _node = Node::start(&lab, "ptp", &[]);
+    cluster.start_controllers();
+    let agent = run(&lab, "");
+    cluster.create(&[service("a", "supervisor", SERVICE), pod("first", "a", "supervisor")]);
+    let first = cluster.running("first");
+    spare_descriptors(agent.pid(), Some(0));
+    cluster.create(&[pod("a", "a", "workload")]);
+    cluster.running("a");
+    // Until the pod's last events have passed. No time is needed to pass.
+    std::thread::sleep(Duration::from_secs(7));
+    assert_eq!(listed(&lab), [] as [Value; 0]);
+    spare_descriptors(agent.pid(), None);
+    fenced(&lab, "a", &[SERVICE, &first]);
 }
 
 #[test]

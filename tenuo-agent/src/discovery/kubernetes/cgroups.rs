@@ -79,9 +79,11 @@ impl PodCgroups {
             self.changed.push_back(uid);
             return self.add_watch(&dir.join("cgroup.events"), WatchMask::MODIFY, path);
         }
-        let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-        entries
-            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        let entries = match fs::read_dir(dir).and_then(Iterator::collect::<io::Result<Vec<_>>>) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => return Ok(()),
+            entries => entries?,
+        };
+        (entries.iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())))
             .try_for_each(|entry| self.enter(&path.join(entry.file_name())))
     }
 

@@ -17,6 +17,7 @@ use crate::sys::netns::NetNs;
 /// So the second is looked for again and again, ever more slowly, for this long.
 const SETTLING: Duration = Duration::from_secs(5);
 const SHORTEST_RETRY: Duration = Duration::from_millis(2);
+const SHORTAGE_RETRY: Duration = Duration::from_millis(100);
 
 pub struct Pods {
     node: String,
@@ -102,6 +103,11 @@ impl Pods {
 
     fn update(&mut self, uid: &str, cluster: &Cluster, cgroups: &PodCgroups, seen_at: Instant) {
         self.settling.remove(uid);
+        if !locate::has_descriptors_to_search() {
+            let now = Instant::now();
+            self.settling.insert(uid.into(), Settling { since: now, next: now + SHORTAGE_RETRY });
+            return;
+        }
         let age = seen_at.elapsed();
         if cluster.is_listed() && !self.look(uid, cluster, cgroups, seen_at) && age < SETTLING {
             let next = Instant::now() + SHORTEST_RETRY.max(age / 8);

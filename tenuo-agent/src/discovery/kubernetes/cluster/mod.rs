@@ -199,7 +199,9 @@ impl Object {
                 objection,
             }),
         };
-        Some(Self { pair: Pair { namespace: pod.namespace()?, id: id.parse().ok()? }, kind })
+        // A label that is no id must not hide a sandbox.
+        let id = id.parse().ok().or_else(|| pod.uid()?.parse().ok())?;
+        Some(Self { pair: Pair { namespace: pod.namespace()?, id }, kind })
     }
 
     pub fn of_service(service: &Service) -> Option<Self> {

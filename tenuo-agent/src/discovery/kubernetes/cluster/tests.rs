@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use super::*;
 
 fn pod(namespace: &str, id: &str, role: &str, status: Value) -> Option<Object> {
-    let metadata = json!({"namespace": namespace, "labels": {ROLE: role, PAIR: id}});
+    let metadata = json!({"namespace": namespace, "uid": "pod-uid", "labels": {ROLE: role, PAIR: id}});
     let pod = json!({"metadata": metadata, "spec": {"containers": []}, "status": status});
     Object::of_pod(&serde_json::from_value(pod).unwrap())
 }
@@ -43,6 +43,11 @@ proptest! {
         let peers = ["10.96.0.1", "10.0.0.1"].map(|ip| ip.parse().unwrap()).into();
         prop_assert_eq!(channel_of_a(objects), Channel { port: Some(6600), has_supervisor: true, peers });
     }
+}
+
+#[test]
+fn a_label_that_is_no_id_hides_no_pod() {
+    assert_eq!(pod("os-1", "", "workload", json!({})).unwrap().pair.id.as_str(), "pod-uid");
 }
 
 #[test]
