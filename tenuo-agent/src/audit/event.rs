@@ -29,7 +29,6 @@ pub enum Outcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
     Informational = 1,
-    Low = 2,
     Medium = 3,
     High = 4,
 }

@@ -19,7 +19,7 @@ use serde_json::Value;
 use super::Error;
 use crate::confine::User;
 use crate::sys::netlink::Netlink;
-use crate::sys::netns::NetNs;
+use crate::sys::netns::{LOOPBACK, NetNs};
 use crate::sys::process::Fork;
 
 pub const DIR: &str = "/run/tenuo-demo";
@@ -29,7 +29,6 @@ pub const VARIABLES: [(&str, &str); 2] =
 
 /// Moves this process, which must have one thread, to a host that has `address` and no link to any other.
 pub fn enter(address: Ipv4Addr) -> io::Result<()> {
-    const LOOPBACK: u32 = 1;
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
     unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS)?;
     crate::sys::mount::make_private()?;

@@ -8,7 +8,7 @@ use super::error::{Context, Result};
 use super::tc::{self, HostEnd, TcKind};
 use super::{Fences, btf};
 use crate::sys::mount;
-use crate::sys::netns::NetNs;
+use crate::sys::netns::{LOOPBACK, NetNs};
 
 /// Whether the kernel's BTF names the fields that the programs read. It needs no privilege.
 pub fn btf() -> Result<()> {
@@ -17,7 +17,6 @@ pub fn btf() -> Result<()> {
 
 /// Loads every program, attaches the link program to a throwaway link, and says how it attached.
 pub fn load_and_attach() -> Result<TcKind> {
-    const LOOPBACK: u32 = 1;
     let netns = NetNs::create().context(|| "make a network namespace")?;
     let attempt = || {
         // The mount, and with it every pin, goes when this thread does.

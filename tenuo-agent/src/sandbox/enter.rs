@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::net::TcpStream;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -28,6 +28,7 @@ use super::registry::Running;
 use super::{inside, tether};
 use crate::confine::{self, Access, Confinement, Grant, Profile};
 use crate::holder;
+use crate::sys::locate;
 use crate::sys::process::Fork;
 
 /// Runs a command to its end under the sandbox's confinement, as `env` would run it outside.
@@ -135,7 +136,7 @@ fn is_itself(grant: &Grant) -> bool {
 /// Lets the command open a standard stream again by name, as in `echo >/dev/stderr`.
 fn reopening(stream: BorrowedFd, sandbox: &Running) -> io::Result<Option<Grant>> {
     const PIPEFS_MAGIC: u64 = 0x5049_5045;
-    let path = format!("/proc/self/fd/{}", stream.as_raw_fd());
+    let path = locate::fd_path(&stream);
     let file = std::fs::metadata(&path)?;
     if fstatfs(stream)?.filesystem_type().0 as u64 == PIPEFS_MAGIC && file.uid() == 0 {
         std::os::unix::fs::fchown(stream, Some(sandbox.user.uid), None)?;

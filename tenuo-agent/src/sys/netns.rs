@@ -12,6 +12,9 @@ use nix::sched::{CloneFlags, setns, unshare};
 
 use super::netlink::Netlink;
 
+/// The index of `lo` in every namespace.
+pub const LOOPBACK: u32 = 1;
+
 /// An open network namespace. It keeps the namespace alive.
 #[derive(Clone, Debug)]
 pub struct NetNs {
@@ -96,7 +99,6 @@ impl NetNs {
     }
 
     pub fn bring_up_loopback(&self) -> io::Result<()> {
-        const LOOPBACK: u32 = 1;
         Netlink::open(self)?.bring_up(LOOPBACK)
     }
 }

@@ -65,7 +65,7 @@ fn requests_and_findings_alone_merged_and_without_details() {
             Event::new(Some(&id), Activity::Network, outcome, "proxy").to("[fd00::1]", None).by(1, None, ""),
         );
     }
-    for severity in [Severity::Informational, Severity::Low, Severity::Medium, Severity::High] {
+    for severity in [Severity::Informational, Severity::Medium, Severity::High] {
         kinds.extend([None, Some("box")].map(|sandbox| finding(sandbox, severity, "Look")));
     }
     for outcome in [authority::Outcome::Allowed, authority::Outcome::Denied(Denial::invalid("why"))] {
@@ -95,7 +95,7 @@ fn requests_and_findings_alone_merged_and_without_details() {
         let name = (index % 40).to_string();
         writer.send(request("POST", Outcome::Denied, &name));
         writer.send(attempt("box", index % 40));
-        writer.send(finding(Some("box"), Severity::Low, &name));
+        writer.send(finding(Some("box"), Severity::Medium, &name));
     }
     drop(writer);
     let merged: Vec<_> = events(&lab).into_iter().filter(|event| event["count"].is_u64()).collect();

@@ -14,6 +14,7 @@ use crate::openshell::glob::BinaryGlob;
 use crate::openshell::policy::Policy;
 use crate::sandbox::rules::Caller;
 use crate::sandbox::{PROXY, WORKLOAD, inside};
+use crate::sys::locate;
 use crate::sys::netns::NetNs;
 
 /// Under a pattern, a workload can make new binaries without end. Forgetting one would unpin it.
@@ -154,8 +155,7 @@ impl Callers {
                 procfs::ProcError::NotFound(_) => io::ErrorKind::NotFound.into(),
                 error => io::Error::other(error),
             })?;
-            let path =
-                fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?.to_string_lossy().into_owned();
+            let path = fs::read_link(locate::fd_path(&file))?.to_string_lossy().into_owned();
             let names = listed.names_of(&path);
             // That one is mounted read-only, and is the program that is running here.
             if !names.is_empty() && path != inside::AGENT {

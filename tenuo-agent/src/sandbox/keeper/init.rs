@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
@@ -18,6 +18,7 @@ use crate::confine::{Confinement, Profile, User};
 use crate::sandbox::error::{Result, Step};
 use crate::sandbox::layout::{Layout, Mount};
 use crate::sandbox::link::Link;
+use crate::sys::locate;
 use crate::sys::mount::{make_private, restrict_tree};
 use crate::sys::process::Fork;
 
@@ -121,7 +122,7 @@ fn bind(source: &Path, path: &Path, attributes: u64) -> io::Result<()> {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         File::create_new(path)?;
     }
-    let opened = format!("/proc/self/fd/{}", source.as_raw_fd());
-    mount(Some(opened.as_str()), path, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?;
+    let opened = locate::fd_path(&source);
+    mount(Some(&opened), path, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?;
     restrict_tree(path, attributes | libc::MOUNT_ATTR_NOSUID)
 }

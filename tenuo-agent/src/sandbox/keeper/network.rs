@@ -14,9 +14,8 @@ use rtnetlink::{LinkUnspec, LinkVeth, RouteMessageBuilder};
 
 use crate::sandbox::{PROXY, WORKLOAD};
 use crate::sys::netlink::Netlink;
-use crate::sys::netns::NetNs;
+use crate::sys::netns::{LOOPBACK, NetNs};
 
-const LOOPBACK: u32 = 1;
 // With one index for both ends, the kernel can take a second to notice that the link is up.
 const SUPERVISOR_END: u32 = 2;
 const WORKLOAD_END: u32 = 3;

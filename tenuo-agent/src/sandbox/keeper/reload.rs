@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use crate::openshell::policy::{MAX_BYTES, Policy};
 use crate::sandbox::error::{Result, SandboxError, Step};
 use crate::sandbox::layout::Layout;
 use crate::sandbox::rules::{Provided, Rules};
+use crate::sys::locate;
 use crate::userfile;
 
 /// A policy file as it was when it was read.
@@ -70,9 +71,7 @@ impl PolicyFile {
     pub fn reload(&self, in_force: &Policy, vouched: bool) -> Result<Loaded> {
         let loaded = match self.guarded.as_ref().filter(|_| !vouched) {
             None => self.load()?,
-            Some(file) if is_same(file, &self.path) => {
-                self.load_from(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref())?
-            }
+            Some(file) if is_same(file, &self.path) => self.load_from(&locate::fd_path(file))?,
             Some(_) => {
                 return Err(SandboxError::Config(format!(
                     "{} was replaced in a folder that the sandbox can write. Check it, then apply it with \
