@@ -88,7 +88,7 @@ fn the_checksums_cover_every_file_and_the_binary_needs_no_library() {
     let checked =
         check.current_dir(tools::repo("target/dist-test")).args(["--check", "SHA256SUMS"]).run().ok();
     assert_eq!(checked.stdout.lines().count(), 5, "{checked}");
-    fs::copy(package("-linux"), lab.path("agent")).unwrap();
+    tools::copy_program(package("-linux"), lab.path("agent"));
     assert!(
         lab.command("chroot").args([".", "/agent", "--version"]).run().ok().stdout.starts_with("tenuo-agent")
     );

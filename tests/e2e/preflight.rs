@@ -115,7 +115,7 @@ fn landlock_is_absent_switched_off_or_only_pretending() {
 #[test]
 fn without_root_what_cannot_be_tried_is_unknown() {
     let lab = Lab::new();
-    fs::copy(tools::agent(), lab.path("agent")).unwrap();
+    tools::copy_program(tools::agent(), lab.path("agent"));
     let mut command = lab.command(lab.path("agent"));
     command.args(["preflight", "--format", "json"]).env("PATH", "/nonexistent").uid(65534).gid(65534);
     let report = command.run().expect_status(3).json();

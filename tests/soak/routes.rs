@@ -56,7 +56,7 @@ impl Route {
     pub fn prepare(lab: &Lab) {
         std::fs::create_dir(lab.path("work")).unwrap();
         let probe = lab.path("work/probe");
-        std::fs::copy(tools::probe(), &probe).unwrap();
+        tools::copy_program(tools::probe(), &probe);
         let policy = include_str!("sandbox.yaml").replace("PROBE", &probe.to_string_lossy());
         lab.write(SANDBOX_POLICY, policy);
     }

@@ -115,7 +115,7 @@ impl<'a> Engine<'a> {
     /// The image `probe` holds only `/probe`. [`Self::debian`] adds a shell and `ip`.
     pub fn import_probe(&self) {
         self.lab.write("probe/etc/passwd", "root:x:0:0::/:/probe\n");
-        fs::copy(tools::probe(), self.lab.path("probe/probe")).unwrap();
+        tools::copy_program(tools::probe(), self.lab.path("probe/probe"));
         for dir in ["probe/run", "probe/var"] {
             fs::create_dir(self.lab.path(dir)).unwrap();
         }

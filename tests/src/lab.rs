@@ -71,10 +71,10 @@ impl Lab {
         path
     }
 
-    /// Writes an executable file. Another process does, since a child that we fork meanwhile would keep it busy.
+    /// Writes an executable file.
     pub fn write_program(&self, name: &str, contents: &str) -> PathBuf {
         let (draft, path) = (self.write(&format!("{name}.draft"), contents), self.path(name));
-        assert!(Command::new("cp").arg(&draft).arg(&path).status().unwrap().success());
+        tools::copy_program(&draft, &path);
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
         fs::remove_file(draft).unwrap();
         path

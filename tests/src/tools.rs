@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::Run;
+
 /// The `tenuo-agent` that was built with this test.
 pub fn agent() -> PathBuf {
     built("tenuo-agent")
@@ -34,4 +36,9 @@ pub fn installed(path: &str) -> PathBuf {
 fn existing(path: PathBuf) -> PathBuf {
     assert!(path.exists(), "{} is missing; run the tests with `cargo xtask test`", path.display());
     path
+}
+
+/// Another process does it, since a child that we fork meanwhile would keep the copy busy.
+pub fn copy_program(from: impl AsRef<Path>, to: impl AsRef<Path>) {
+    std::process::Command::new("cp").args([from.as_ref(), to.as_ref()]).run().ok();
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use nix::mount::{MsFlags, mount};
-use tenuo_tests::{Lab, ip};
+use tenuo_tests::{Lab, ip, tools};
 
 use crate::samples::{Samples, interleave, turns};
 use crate::shell::{PIPES, Shell};
@@ -61,7 +61,7 @@ fn prepare(lab: &Lab) -> String {
     ip(&format!("address add {host}/32 dev lo"));
     http::serve(SERVER);
     let (dir, client) = (lab.dir().display(), lab.path("client").display().to_string());
-    fs::copy(std::env::current_exe().unwrap(), &client).unwrap();
+    tools::copy_program(std::env::current_exe().unwrap(), &client);
     let policy = format!(
         "version: 1
 filesystem_policy: {{include_workdir: false, read_only: [/usr, /lib, /etc, /proc, {dir}], read_write: [/dev/null, {dir}/{PIPES}]}}

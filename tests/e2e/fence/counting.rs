@@ -120,7 +120,7 @@ fn a_process_that_has_exited_is_named_and_its_name_stays_text() {
     let sandbox = Workload::with_veth();
     sandbox.fence(&lab, "box", "");
     let program = lab.path("evil\x1b[2J\nname");
-    Command::new("cp").arg(tools::probe()).arg(&program).run().ok();
+    tools::copy_program(tools::probe(), &program);
     let start = || Probe::start(std::os::unix::process::CommandExt::uid(&mut Command::new(&program), 1500));
     let mut probe = sandbox.netns.visit(start).unwrap();
     sandbox.cgroup.add(probe.pid()).unwrap();

@@ -26,7 +26,7 @@ fn the_holder_runs_in_an_image_that_holds_nothing_else() {
     let lab = lab_with_keys();
     let _server = mcp_server(&lab, "");
     fs::create_dir(lab.path("image")).unwrap();
-    fs::copy(tools::agent(), lab.path("image/tenuo-agent")).unwrap();
+    tools::copy_program(tools::agent(), lab.path("image/tenuo-agent"));
     let inside = |arguments: &str| {
         let mut chroot = lab.command("chroot");
         chroot.env("HOME", "/").args(["image", "/tenuo-agent"]).args(arguments.split_whitespace());

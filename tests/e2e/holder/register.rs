@@ -2,7 +2,7 @@
 
 use std::os::unix::process::CommandExt;
 
-use tenuo_tests::{Lab, Run};
+use tenuo_tests::{Lab, Run, tools};
 
 const POLICY: &str = "\
 version: 1
@@ -22,7 +22,7 @@ fn the_gateway_block_is_toml_that_keeps_what_was_typed() {
         register(r#"--middleware-endpoint https://tenuo:50051 --ca /a"b\c.pem"#).ok().stdout,
     );
     let read = "import json, tomllib; print(json.dumps(tomllib.load(open('gateway.toml', 'rb'))))";
-    let config = lab.command(tenuo_tests::tools::python("current")).args(["-c", read]).run().ok().json();
+    let config = lab.command(tools::python("current")).args(["-c", read]).run().ok().json();
     let entry = &config["openshell"]["supervisor"]["middleware"][0];
     assert_eq!(
         [&entry["grpc_endpoint"], &entry["tls_ca_cert_path"]],
@@ -66,7 +66,7 @@ fn policy_check_gives_the_audits_verdict_as_its_status_without_privileges() {
     // The lab has its own mounts, so the system's resolver answers from this file.
     let hosts = lab.write("hosts", "10.0.0.5 mcp.internal alias.internal\n10.0.0.6 git.internal\n");
     lab.command("mount").arg("--bind").arg(hosts).arg("/etc/hosts").run().ok();
-    std::fs::copy(tenuo_tests::tools::agent(), lab.path("tenuo-agent")).unwrap();
+    tools::copy_program(tools::agent(), lab.path("tenuo-agent"));
 
     for (host, flags, status, verdict) in [
         ("git.internal", "", 0, "closed"),
@@ -90,7 +90,7 @@ fn policy_check_gives_the_audits_verdict_as_its_status_without_privileges() {
 
 #[test]
 fn no_example_policy_is_open() {
-    let (lab, examples) = (Lab::new(), tenuo_tests::tools::repo("policies"));
+    let (lab, examples) = (Lab::new(), tools::repo("policies"));
     let verdict = |policy: &std::path::Path| {
         let mut check = lab.agent("policy check --no-dns --format json --policy");
         check.arg(examples.join("trust-policy.json")).arg("--openshell-policy").arg(policy);

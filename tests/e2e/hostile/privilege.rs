@@ -3,7 +3,6 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
-use std::process::Command;
 
 use tenuo_agent::keys;
 use tenuo_tests::{Agent, Caller, Lab, Probe, Ran, Run, Wire, Workload, intruder, memory, tools};
@@ -95,7 +94,7 @@ fn a_local_user_can_remove_no_fence_forge_no_proof_and_read_no_key() {
     sandbox.fence(&lab, "box", "");
     agent.wait_for("open");
 
-    Command::new("cp").arg(tools::agent()).arg(lab.path("agent")).run().ok();
+    tools::copy_program(tools::agent(), lab.path("agent"));
     fs::create_dir(lab.path("home")).unwrap();
     std::os::unix::fs::chown(lab.path("home"), Some(1500), None).unwrap();
     let sh = |uid, script: &str| -> Ran { lab.command("sh").args(["-c", script]).uid(uid).gid(uid).run() };

@@ -15,7 +15,7 @@ fn names_arguments_and_ids_stay_text_in_every_output() {
     sandbox.fence(&lab, "box", "");
     // As root it makes the proof open, so the proof, the status and a finding all name it.
     let program = lab.path(TEXT);
-    Command::new("cp").arg(tools::probe()).arg(&program).run().ok();
+    tools::copy_program(tools::probe(), &program);
     let mut probe = sandbox.netns.visit(|| Probe::start(&mut Command::new(&program))).unwrap();
     sandbox.cgroup.add(probe.pid()).unwrap();
     assert_eq!(probe.tries("udp-connect 10.200.0.1:53"), "ECONNREFUSED");

@@ -73,7 +73,7 @@ fn write_image(lab: &Lab, programs: &[(String, PathBuf)]) {
     for (name, from) in [("probe".into(), tools::probe())].iter().chain(programs) {
         let to = lab.path("root").join(name);
         fs::create_dir_all(to.parent().unwrap()).unwrap();
-        fs::copy(from, to).unwrap();
+        tools::copy_program(from, to);
     }
     fs::hard_link(lab.path("root/probe"), lab.path("root/pause")).unwrap();
     lab.command("tar").args(["-cf", "layer.tar", "-C", "root", "."]).run().ok();

@@ -178,8 +178,8 @@ fn import_image(lab: &Lab, engine: &Engine) {
     fs::rename(&nft, lab.path("sandbox/usr/sbin/nft.real")).unwrap();
     fs::write(&nft, "#!/bin/bash\nexec /usr/sbin/nft.real \"${@/dstnat/-100}\"\n").unwrap();
     fs::set_permissions(&nft, fs::Permissions::from_mode(0o755)).unwrap();
-    fs::copy(tools::agent(), lab.path("sandbox/usr/local/bin/tenuo-agent")).unwrap();
-    fs::copy(tools::probe(), lab.path("sandbox/usr/local/bin/probe")).unwrap();
+    tools::copy_program(tools::agent(), lab.path("sandbox/usr/local/bin/tenuo-agent"));
+    tools::copy_program(tools::probe(), lab.path("sandbox/usr/local/bin/probe"));
     engine.import("sandbox");
 }
 
