@@ -45,6 +45,8 @@ fn what_withdraws_authority_takes_effect_or_is_refused() {
     add("--idempotent r").ok();
     assert_eq!(idempotent(), "r");
     add("--idempotent r --single-use r").expect_status(2);
+    add("--single-use misspelt").expect_status(2);
+    change("add --mcp http://mcp/ --tools r --single-use r").expect_status(2);
     add("--single-use r").ok();
     assert!(idempotent().is_null());
 

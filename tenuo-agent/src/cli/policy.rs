@@ -147,14 +147,19 @@ fn add(args: Add) -> Outcome {
     if entry.trusted_roots.is_empty() {
         return Err("a new sandbox needs --trusted-root").or_usage();
     }
+    let is_served = |tool: &&Name| entry.destinations.iter().any(|it| it.serves(&tool.to_string()));
+    if let Some(tool) = args.idempotent.iter().chain(&args.single_use).find(|tool| !is_served(tool)) {
+        return Err(format!(
+            "{tool} is not among the sandbox's tools; add it to --tools, or check the spelling"
+        ))
+        .or_usage();
+    }
+    let withdraws = args.single_use.iter().any(|tool| entry.idempotent_tools.contains(tool))
+        || (entry.path_proof, args.path_proof) == (PathProof::Exempt, Some(PathProof::Required));
     entry.idempotent_tools.retain(|tool| !args.single_use.contains(tool));
     for tool in args.idempotent {
         if args.single_use.contains(&tool) {
             return Err(format!("{tool} is named by both --idempotent and --single-use; choose one"))
-                .or_usage();
-        }
-        if !entry.destinations.iter().any(|destination| destination.serves(&tool.to_string())) {
-            return Err(format!("--idempotent names {tool}, which is not among the sandbox's tools"))
                 .or_usage();
         }
         entry.single_use_tools.remove(&tool);
@@ -162,6 +167,9 @@ fn add(args: Add) -> Outcome {
     }
     entry.path_proof = args.path_proof.unwrap_or(entry.path_proof);
     entry.forward_proof = args.forward_proof.unwrap_or(entry.forward_proof);
+    if withdraws {
+        check_takes_effect(&editor, args.target.sign_with.is_some())?;
+    }
     args.target.save_and_print(editor)
 }
 
