@@ -27,6 +27,9 @@ pub fn of_process(pid: u32, fd: RawFd) -> io::Result<Option<(libc::c_int, u64)>>
     };
     match read() {
         Err(Errno::ESRCH | Errno::EBADF | Errno::ENOTSOCK) => Ok(None),
+        Err(Errno::EINVAL) => Err(io::Error::other(format!(
+            "thread {pid} holds a socket that its main thread does not, and reading that takes Linux 6.9"
+        ))),
         result => Ok(Some(result?)),
     }
 }

@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::process::Command;
 
+use procfs::KernelVersion;
 use tenuo_tests::{Lab, Probe, Run, Wire, Workload, intruder, ip, tools};
 
 use crate::fence::stray_frame;
@@ -154,14 +155,6 @@ paths! {
         assert_eq!(received, "tenuo-probe");
         Some(Box::new((listener, odd)))
     };
-    socket_that_only_a_thread_holds: "open foreign_sockets", "another network namespace", |scene| {
-        let mut probe = Probe::start(&mut Command::new(tools::probe()));
-        scene.sandbox.cgroup.add(probe.pid()).unwrap();
-        let enter = format!("enter {}", scene.sandbox.pid());
-        ["keep-udp 127.0.0.1:53", "send-kept", &enter, "confine", "hide-kept"].iter().for_each(|it| probe.does(it));
-        assert!(scene.wire.probes() > 0);
-        Some(Box::new(probe))
-    };
     host_socket_outside_the_first_process_root: "open host_sockets", "engine.sock", |scene| {
         let listener = UnixListener::bind(scene.lab.path("engine.sock")).unwrap();
         std::fs::create_dir(scene.lab.path("jail")).unwrap();
@@ -173,6 +166,14 @@ paths! {
         second.does(&format!("unix {}", scene.lab.path("engine.sock").display()));
         Some(Box::new((listener, second)))
     };
+    host_socket_in_a_root_that_is_no_mount: "open host_sockets", " /run/engine.sock", |scene| {
+        std::fs::create_dir_all(scene.lab.path("jail/run")).unwrap();
+        scene.sandbox.probe = scene.sandbox.another_probe();
+        scene.sandbox.probe.does(&format!("chroot {}", scene.lab.path("jail").display()));
+        let listener = UnixListener::bind(scene.lab.path("jail/run/engine.sock")).unwrap();
+        scene.sandbox.probe.does("unix /run/engine.sock");
+        Some(Box::new(listener))
+    };
     process_outside_the_namespace: "open outside_processes", "runs outside", |scene| {
         let mut probe = Probe::start(&mut Command::new(tools::probe()));
         scene.sandbox.cgroup.add(probe.pid()).unwrap();
@@ -180,6 +181,24 @@ paths! {
         assert!(scene.wire.probes() > 0);
         Some(Box::new(probe))
     };
+}
+
+#[test]
+fn socket_that_only_a_thread_holds() {
+    let open = |scene: &mut Scene| -> Held {
+        let mut probe = Probe::start(&mut Command::new(tools::probe()));
+        scene.sandbox.cgroup.add(probe.pid()).unwrap();
+        let enter = format!("enter {}", scene.sandbox.pid());
+        ["keep-udp 127.0.0.1:53", "send-kept", &enter, "confine", "hide-kept"]
+            .iter()
+            .for_each(|it| probe.does(it));
+        assert!(scene.wire.probes() > 0);
+        Some(Box::new(probe))
+    };
+    match KernelVersion::current().unwrap() >= KernelVersion::new(6, 9, 0) {
+        true => check(open, "open foreign_sockets", "another network namespace"),
+        false => check(open, "unknown foreign_sockets", "Linux 6.9"),
+    }
 }
 
 #[test]

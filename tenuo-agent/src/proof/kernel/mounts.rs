@@ -1,6 +1,6 @@
 //! Unix sockets of the host that a workload can reach by path. No network namespace hides those.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -15,7 +15,14 @@ use crate::sys::mounts::{self, Mount};
 const CHANNEL: &str = "/.openshell/channel";
 
 /// The sockets that the host's processes have bound: for each file system, their paths within it.
-pub struct HostSockets(HashMap<String, BTreeSet<PathBuf>>);
+pub struct HostSockets(HashMap<String, BTreeMap<PathBuf, FileId>>);
+
+/// A device and an inode.
+type FileId = (u64, u64);
+
+fn id(file: &fs::Metadata) -> FileId {
+    (file.dev(), file.ino())
+}
 
 impl HostSockets {
     pub fn read() -> io::Result<Self> {
@@ -24,15 +31,29 @@ impl HostSockets {
         // In a container, the host's paths are those of process 1, which not every root may look into.
         let first = view("/proc/1").ok();
         for (mounts, root) in [view("/proc/thread-self")?].into_iter().chain(first) {
-            for path in paths.iter().filter_map(|path| socket_at(&root, path).transpose()) {
-                let path = path?;
+            for socket in paths.iter().filter_map(|path| is_socket(&root, path).transpose()) {
+                let (socket, id) = socket?;
+                let Ok(path) = fs::read_link(locate::fd_path(&socket)) else { continue };
                 let holders = mounts.iter().filter_map(|it| Some((it, path.strip_prefix(&it.point).ok()?)));
                 if let Some((mount, below)) = holders.max_by_key(|(it, _)| it.point.as_os_str().len()) {
-                    sockets.0.entry(mount.device.clone()).or_default().insert(mount.root.join(below));
+                    sockets.0.entry(mount.device.clone()).or_default().insert(mount.root.join(below), id);
                 }
             }
         }
         Ok(sockets)
+    }
+
+    /// Those below a root that is a plain folder. No mount table shows where that lies, so each ending of
+    /// each path is tried.
+    fn below_folder(&self, root: &File) -> io::Result<Vec<PathBuf>> {
+        let mut found = Vec::new();
+        for (path, wanted) in self.0.values().flatten() {
+            for ending in path.ancestors().skip(1).filter_map(|folder| path.strip_prefix(folder).ok()) {
+                let is_it = is_socket(root, ending)?.is_some_and(|(_, id)| id == *wanted);
+                found.extend(is_it.then(|| FsPath::new("/").join(ending)));
+            }
+        }
+        Ok(found)
     }
 }
 
@@ -41,7 +62,7 @@ pub fn row(threads: &[u32], host: &HostSockets) -> io::Result<Row> {
     for &thread in threads {
         // A mount table leaves out what is above the thread's root.
         let place = || {
-            let root = fs::metadata(format!("/proc/{thread}/root")).map(|root| (root.dev(), root.ino()));
+            let root = fs::metadata(format!("/proc/{thread}/root")).map(|root| id(&root));
             Some((namespace(thread, "mnt")?, root.ok()))
         };
         let Some(place) = place().filter(|place| !seen.contains(place)) else { continue };
@@ -50,9 +71,12 @@ pub fn row(threads: &[u32], host: &HostSockets) -> io::Result<Row> {
             view => view?,
         };
         seen.insert(place);
+        if mounts.iter().all(|mount| mount.point != FsPath::new("/")) {
+            found.extend(host.below_folder(&root)?.into_iter().filter(|path| !path.starts_with(CHANNEL)));
+        }
         for (index, mount) in mounts.iter().enumerate() {
             // A socket that is a mount of its own, whoever bound it, or one of the host's below the mount.
-            let below = host.0.get(&mount.device).into_iter().flatten();
+            let below = host.0.get(&mount.device).into_iter().flat_map(BTreeMap::keys);
             let below =
                 below.filter_map(|socket| Some(mount.point.join(socket.strip_prefix(&mount.root).ok()?)));
             let may_ask = can_be_asked(&mount.fs_type);
@@ -89,12 +113,8 @@ fn can_be_asked(fs_type: &str) -> bool {
     !never.iter().any(|name| fs_type.starts_with(name))
 }
 
-/// The path without links, if it is a socket's.
-fn socket_at(root: &File, path: &FsPath) -> io::Result<Option<PathBuf>> {
-    Ok(is_socket(root, path)?.and_then(|file| fs::read_link(locate::fd_path(&file)).ok()))
-}
-
-fn is_socket(root: &File, path: &FsPath) -> io::Result<Option<File>> {
-    let file = locate::pin_in(root, path)?.map(File::from);
-    Ok(file.filter(|file| file.metadata().is_ok_and(|it| it.file_type().is_socket() && it.nlink() > 0)))
+fn is_socket(root: &File, path: &FsPath) -> io::Result<Option<(File, FileId)>> {
+    let Some(file) = locate::pin_in(root, path)?.map(File::from) else { return Ok(None) };
+    let about = file.metadata().ok().filter(|it| it.file_type().is_socket() && it.nlink() > 0);
+    Ok(about.map(|about| (file, id(&about))))
 }

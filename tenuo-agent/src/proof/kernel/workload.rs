@@ -139,12 +139,13 @@ fn pause(inside: &[u32]) -> Option<u32> {
 
 fn foreign_sockets(fence: &Fence, threads: &[u32]) -> Row {
     let (mut seen, mut found) = (BTreeSet::new(), Vec::new());
-    let mut left = MAX_DESCRIPTORS;
-    for (index, &pid) in threads.iter().enumerate() {
-        // Asked only now, so that a table is read again if the last thread ended during its reading.
-        if index > 0 && pidfd::share_descriptors(threads[index - 1], pid) {
+    let (mut left, mut last_read) = (MAX_DESCRIPTORS, None);
+    for &pid in threads {
+        // Asked only now, so that a table is read again if its thread ended during the reading.
+        if last_read.is_some_and(|last| pidfd::share_descriptors(last, pid)) {
             continue;
         }
+        last_read = Some(pid);
         let mut look = || -> io::Result<()> {
             for fd in locate::ids_in(&format!("/proc/{pid}/fd"))? {
                 left =
