@@ -45,8 +45,9 @@ fn holds_while_the_agent_is_killed_and_restarted(brand: Brand) {
     let lab = Lab::new();
     let engine = Engine::with_probe(&lab, brand);
     network(&engine);
-    for id in ["box", "ends"] {
-        engine.run(id, &format!("{} --network net", workload(&engine, id)));
+    // Podman's service can leave a thread in a namespace that it made for a bridge, which then never ends.
+    for (id, network) in [("box", "net"), ("ends", if brand == Brand::Podman { "none" } else { "net" })] {
+        engine.run(id, &format!("{} --network {network}", workload(&engine, id)));
     }
     let (wire, mut probe) = (Wire::listen(), engine.probe("box", ""));
     probe.does("repeat udp 10.66.0.1:9");

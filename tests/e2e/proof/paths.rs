@@ -202,6 +202,19 @@ fn socket_that_only_a_thread_holds() {
 }
 
 #[test]
+fn a_process_of_the_host_counts_once_all_its_threads_are_inside() {
+    let open = |scene: &mut Scene| -> Held {
+        let [mut threaded, mut single] = [(); 2].map(|()| Probe::start(&mut Command::new(tools::probe())));
+        let enter = format!("enter {}", scene.sandbox.pid());
+        ["hide-kept", &enter].iter().for_each(|command| threaded.does(command));
+        assert_eq!(scene.unclosed(), [""; 0]);
+        single.does(&enter);
+        Some(Box::new(single))
+    };
+    check(open, "open socket_hooks", "outside the hooked cgroup");
+}
+
+#[test]
 fn no_shortage_of_descriptors_hides_a_path() {
     let lab = Lab::new();
     let sandbox = Workload::with_veth().confined();

@@ -89,8 +89,8 @@ fn read(fence: &Fence, host: &HostView) -> io::Result<(Vec<Row>, Option<Confinem
     let (mut inside, mut outside): (Vec<_>, Vec<_>) =
         in_cgroup.iter().partition(|&&pid| locate::is_in(pid, &fence.netns));
     let strays = host.processes.get(&fence.netns.inode()).into_iter().flatten();
-    let strays: Vec<_> =
-        strays.filter(|&&pid| !in_cgroup.contains(&pid) && locate::is_in(pid, &fence.netns)).collect();
+    let strays = strays.filter(|&&pid| !in_cgroup.contains(&pid) && locate::is_in(pid, &fence.netns));
+    let strays: Vec<_> = strays.filter(|&&pid| !is_visitor(pid)).collect();
     let unhooked: Vec<_> =
         strays.iter().map(|&&pid| format!("{} is outside the hooked cgroup", name(pid))).collect();
     inside.extend(strays);
@@ -125,6 +125,14 @@ fn read(fence: &Fence, host: &HostView) -> io::Result<(Vec<Row>, Option<Confinem
             no_new_privs: statuses().all(|status| status.nonewprivs == Some(1)),
         });
     Ok((rows, confinement))
+}
+
+/// Whether a process has a thread on the host's network, and so is the host's. Podman's service can leave its
+/// main thread parked for good in a namespace that it made.
+fn is_visitor(pid: u32) -> bool {
+    let home = namespace(std::process::id(), "net");
+    let is_at_home = |thread| home.is_some() && namespace(thread, "net") == home;
+    locate::threads(pid).is_ok_and(|threads| threads.into_iter().any(is_at_home))
 }
 
 /// The process that holds a pod's namespaces. containerd leaves it a container's default capabilities,
