@@ -38,6 +38,7 @@ use crate::{discovery, keys, statefile};
 
 /// How often the kernel's counts of attempts are moved into the log.
 const COLLECT: Duration = Duration::from_millis(500);
+const RELEASE_MEMORY: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -110,6 +111,12 @@ pub fn run(config: Config, places: &Places) -> Result<Ending, Error> {
     });
     tokio::spawn(admin::serve(config.admin_listen, statuses, healths.clone(), events.clone()));
     collect_forever(fences.clone(), log.clone())?;
+    tokio::spawn(async {
+        loop {
+            tokio::time::sleep(RELEASE_MEMORY).await;
+            tokio::task::spawn_blocking(crate::sys::heap::release_free_pages);
+        }
+    });
 
     let services = keeper::Services {
         prover: prover::start(fences.clone(), inbox.clone())?,

@@ -56,6 +56,7 @@ impl Authority {
             let sweep = move || {
                 this.verifier.sweep();
                 this.awaited.sweep(Instant::now());
+                crate::sys::heap::release_free_pages();
             };
             let _ = spawn_blocking(sweep).await;
         }

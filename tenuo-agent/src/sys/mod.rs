@@ -3,6 +3,7 @@
 pub mod bpf;
 pub mod cgroup;
 pub mod environment;
+pub mod heap;
 pub mod link_events;
 pub mod locate;
 pub mod mount;
