@@ -12,6 +12,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{ChildStdin, ChildStdout, Command};
 use tokio::sync::watch;
 
+use super::granted::Granted;
 use super::keeper::Message;
 use super::{Config, Error, findings};
 use crate::audit::{Event, Writer};
@@ -19,6 +20,7 @@ use crate::authority::OpenError;
 use crate::middleware::ServeError;
 use crate::proof::relay::InForce;
 use crate::proof::{ClaimsHash, Proof};
+use crate::text::Printable;
 
 const MAX_LINE: u64 = 1 << 20;
 /// The pause before a new start. It doubles with each that fails.
@@ -26,6 +28,8 @@ const RESTART: Duration = Duration::from_millis(500);
 const MAX_RESTART: Duration = Duration::from_secs(4);
 /// The child's exit status when its configuration is good, and the disk or the replay store is not.
 const TRY_AGAIN: u8 = 3;
+/// How often the files that the child is tied to are looked at.
+const LOOK: Duration = Duration::from_secs(1);
 /// The child lets calls in progress finish, and writes a last checkpoint.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -71,11 +75,16 @@ pub struct Link {
 pub async fn supervise(config: Config, state_dir: PathBuf, mut link: Link) {
     let (mut has_run, mut pause) = (false, RESTART);
     loop {
-        let ending = run_once(&config, &state_dir, &mut link).await;
+        let mut replaced = None;
+        let ending = run_once(&config, &state_dir, &mut link, &mut replaced).await;
         let was_running = link.health.send_replace(Health::default()).is_running;
         has_run |= was_running;
         if link.proofs.has_changed().is_err() {
             return;
+        }
+        if let Some(path) = replaced {
+            tracing::info!("{} was replaced, so the middleware is started again", Printable(path.display()));
+            continue;
         }
         let may_pass = |status: &ExitStatus| status.code().is_none_or(|code| code == i32::from(TRY_AGAIN));
         if !has_run && !ending.as_ref().is_ok_and(may_pass) {
@@ -106,7 +115,14 @@ pub fn exit_status(error: &(dyn std::error::Error + 'static)) -> u8 {
     if is_store || causes.any(is_shortage) { TRY_AGAIN } else { 2 }
 }
 
-async fn run_once(config: &Config, state_dir: &Path, link: &mut Link) -> io::Result<ExitStatus> {
+/// It ends the child if a file that the child is tied to is `replaced`.
+async fn run_once(
+    config: &Config,
+    state_dir: &Path,
+    link: &mut Link,
+    replaced: &mut Option<PathBuf>,
+) -> io::Result<ExitStatus> {
+    let granted = Granted::now(config);
     let mut command = Command::new("/proc/self/exe");
     command.arg0("tenuo-agent").args(["run", "--confined-middleware", "--mode"]);
     command.arg(format!("{:?}", config.mode)).arg("--config").args(&config.path);
@@ -117,8 +133,16 @@ async fn run_once(config: &Config, state_dir: &Path, link: &mut Link) -> io::Res
     let (stdin, stdout) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
     let listen = listen(stdout, &link.health, &link.events, &link.inbox);
     tokio::pin!(listen);
+    let replacement = async {
+        while replaced.is_none() {
+            tokio::time::sleep(LOOK).await;
+            let has_problem = link.health.borrow().problem.is_some();
+            *replaced = granted.replaced(has_problem).map(Into::into);
+        }
+    };
     tokio::select! {
         result = &mut listen => result?,
+        () = replacement => tokio::time::timeout(GRACE, listen).await??,
         _ = order(stdin, &mut link.proofs) => tokio::time::timeout(GRACE, listen).await??,
     }
     tokio::time::timeout(GRACE, child.wait()).await?

@@ -33,7 +33,7 @@ type Failure = Box<dyn Error + Send + Sync>;
 /// How often the agent is told our readiness and metrics.
 const HEALTH: Duration = Duration::from_millis(250);
 /// What it takes to reach a Valkey by name, over TLS.
-const SYSTEM_FILES: [&str; 7] = [
+pub(super) const SYSTEM_FILES: [&str; 7] = [
     "/etc/hosts",
     "/etc/resolv.conf",
     "/etc/nsswitch.conf",

@@ -9,6 +9,7 @@ pub mod config;
 mod config_line;
 pub mod confined;
 mod findings;
+mod granted;
 mod keeper;
 mod links;
 mod open_policies;

@@ -157,6 +157,25 @@ fn a_hung_agent_closes_the_gate_and_a_dead_middleware_is_restarted() {
 }
 
 #[test]
+fn a_trust_policy_is_followed_when_its_whole_folder_is_replaced() {
+    let lab = Lab::new();
+    let (_sandbox, caller) = fenced(&lab);
+    let deploy = |folder: &str| {
+        lab.write(&format!("{folder}/trust.json"), std::fs::read(lab.path("trust.json")).unwrap());
+        lab.command("ln").args(["-sfn", folder, "current"]).run().ok();
+    };
+    deploy("first");
+    let agent = Agent::start(&lab, &MIDDLEWARE.replace("trust.json", "current/trust.json"));
+    caller.await_answer("box", "allow");
+    let warrant = lab.agent("warrant inspect warrant --format json").run().ok().json()["warrant_id"].take();
+    let revoke = "revoke --issuer-key issuer.key --policy trust.json";
+    lab.agent(revoke).arg(warrant.as_str().unwrap()).run().ok();
+    deploy("second");
+    caller.await_answer("box", "tenuo_revoked");
+    assert_eq!(agent.findings("middleware_ended"), [""; 0]);
+}
+
+#[test]
 fn the_middleware_has_no_privilege() {
     let lab = Lab::new();
     let (_sandbox, _caller) = fenced(&lab);
