@@ -136,7 +136,10 @@ fn give(dir: &Path, user: User, settings: &crate::authority::Settings) -> io::Re
     fs::DirBuilder::new().recursive(true).mode(0o750).create(dir)?;
     let stem = settings.receipt_log.file_stem().unwrap_or_default().as_encoded_bytes();
     let is_ours = |entry: &fs::DirEntry| {
-        entry.file_name() == "proofs" || entry.file_name().as_encoded_bytes().starts_with(stem)
+        let name = entry.file_name();
+        // A crash leaves a temporary file, and a volume of its own has `lost+found`.
+        (name == "proofs" || name == "lost+found" || entry.path() == settings.receipt_key)
+            || [stem, b".tmp"].iter().any(|start| name.as_encoded_bytes().starts_with(start))
     };
     let is_default = dir.parent() == settings.state_dir.parent();
     if !is_default && !fs::read_dir(dir)?.flatten().all(|entry| is_ours(&entry)) {

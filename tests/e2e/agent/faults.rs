@@ -130,6 +130,21 @@ fn a_middleware_that_can_take_no_connection_is_not_ready_until_it_can() {
 }
 
 #[test]
+fn a_folder_of_receipts_may_hold_their_key_and_what_a_crash_leaves() {
+    let lab = Lab::new();
+    let (_sandbox, caller) = fenced(&lab);
+    let config = format!("{MIDDLEWARE}\nreceipt_log = 'volume/log.jsonl'\nreceipt_key = 'volume/signer.key'");
+    stop(Agent::start(&lab, &config));
+    lab.write("volume/.tmpAbC123", "");
+    std::fs::create_dir(lab.path("volume/lost+found")).unwrap();
+    let agent = Agent::start(&lab, &config);
+    caller.await_answer("box", "allow");
+    stop(agent);
+    lab.write("volume/notes.txt", "");
+    assert!(lab.agent("run --config agent.toml").run().expect_status(2).stderr.contains("other files"));
+}
+
+#[test]
 fn a_failure_to_read_the_records_of_open_policies_shuts_the_gate_only_if_there_is_one() {
     let lab = Lab::new();
     let (_sandbox, caller) = fenced(&lab);
