@@ -20,6 +20,8 @@ use crate::valkey::ValkeySettings;
 use crate::{authority, discovery, keys};
 
 pub const DEFAULT_PATH: &str = "/etc/tenuo-agent/config.toml";
+/// The agent's own folder in the state folder.
+pub(super) const OWN_DIR: &str = "agent";
 const MAX_BYTES: u64 = 1 << 20;
 /// In the range that neither Debian nor systemd hands out.
 const SPARE_ID: u32 = 60_707;
@@ -210,12 +212,16 @@ impl Config {
         Ok(Self { path: Some(path.into()), ..config })
     }
 
-    /// Reads every file that the configuration names, and changes nothing.
-    pub fn check(&self) -> Result<(), ConfigError> {
+    /// Reads every file that the configuration names, holds the trust policy against its floors, and changes nothing.
+    pub fn check(&self, state_dir: &Path) -> Result<(), ConfigError> {
         self.middleware_user().map_err(self.at("user"))?;
         self.openshell.cli().map_err(self.at("openshell"))?;
         self.publish.as_ref().map(Publish::settings).transpose().map_err(self.at("publish"))?;
-        self.check_trust().map_err(self.at(if self.middleware.is_some() { "middleware" } else { "publish" }))
+        self.check_trust(state_dir).map_err(self.at(if self.middleware.is_some() {
+            "middleware"
+        } else {
+            "publish"
+        }))
     }
 
     /// Adds the line to an error about the top-level `key`.
@@ -233,14 +239,21 @@ impl Config {
         }
     }
 
-    fn check_trust(&self) -> Result<(), ConfigError> {
-        if let Some(options) = self.middleware.clone() {
-            let settings = options.config(Path::new(""))?.authority;
-            settings.policy.read(settings.evaluate_results)?;
-        } else if let Some(source) = self.trust()? {
-            source.read(true)?;
+    fn check_trust(&self, state_dir: &Path) -> Result<(), ConfigError> {
+        let Some((source, sees_results)) = self.enforced_trust()? else { return Ok(()) };
+        // Anyone may check a configuration, and only root can read the floors.
+        let floors = state_dir.join(OWN_DIR);
+        match std::fs::read_dir(&floors) {
+            Ok(_) => Ok(source.check_start(&floors, sees_results)?),
+            Err(_) => Ok(source.read(sees_results).map(drop)?),
         }
-        Ok(())
+    }
+
+    /// The trust policy under the middleware's own rules, and whether that sees results.
+    pub(super) fn enforced_trust(&self) -> Result<Option<(PolicySource, bool)>, ConfigError> {
+        let Some(options) = self.middleware.clone() else { return Ok(self.trust()?.map(|it| (it, true))) };
+        let settings = options.config(Path::new(""))?.authority;
+        Ok(Some((settings.policy, settings.evaluate_results)))
     }
 
     /// The trust policy, which says which servers are protected.

@@ -19,7 +19,7 @@ mod sandbox;
 pub mod status;
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -94,7 +94,7 @@ pub fn run(config: Config, places: &Places) -> Result<Ending, Error> {
     let log = Log::open(&places.state_dir).with_budget(config.events_budget_mib.get() << 20);
     let events = Arc::new(Writer::start(log.clone())?);
 
-    forward_signals(config.path.clone(), inbox.clone())?;
+    forward_signals(config.path.clone(), &places.state_dir, inbox.clone())?;
     let (changes, mut discovered) = tokio::sync::mpsc::unbounded_channel();
     discovery::start(&config.discovery, &fences.list()?, &changes);
     let to_keeper = inbox.clone();
@@ -144,18 +144,23 @@ pub fn run(config: Config, places: &Places) -> Result<Ending, Error> {
     ending
 }
 
-fn forward_signals(config: Option<PathBuf>, inbox: mpsc::Sender<Message>) -> io::Result<()> {
+fn forward_signals(
+    config: Option<PathBuf>,
+    state_dir: &Path,
+    inbox: mpsc::Sender<Message>,
+) -> io::Result<()> {
     for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
         let (mut signals, inbox, config) = (signal(kind)?, inbox.clone(), config.clone());
+        let state_dir = state_dir.to_owned();
         tokio::spawn(async move {
             while signals.recv().await.is_some() {
-                let (inbox, config) = (inbox.clone(), config.clone());
+                let (inbox, config, state_dir) = (inbox.clone(), config.clone(), state_dir.clone());
                 // The runtime's one worker also renews the middleware's lease.
                 tokio::task::spawn_blocking(move || {
                     let ending = match kind == SignalKind::hangup() {
-                        true => {
-                            Config::load(config.as_deref()).and_then(|it| it.check()).map(|()| Ending::Reload)
-                        }
+                        true => Config::load(config.as_deref())
+                            .and_then(|it| it.check(&state_dir))
+                            .map(|()| Ending::Reload),
                         false => Ok(Ending::Stop),
                     };
                     match ending {

@@ -19,7 +19,7 @@ pub struct OpenPolicies(PathBuf);
 
 impl OpenPolicies {
     pub fn new(state_dir: &Path) -> Self {
-        Self(state_dir.join("agent/open-policies"))
+        Self(state_dir.join(super::config::OWN_DIR).join("open-policies"))
     }
 
     pub fn recall(&self, id: &SandboxId) -> Option<PolicyPart> {

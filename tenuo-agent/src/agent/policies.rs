@@ -12,7 +12,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::config::{Config, OpenShell};
+use super::config::{Config, OWN_DIR, OpenShell};
 use super::keeper::{Message, Serial};
 use super::open_policies::{OpenPolicies, has_lost_sight};
 use super::sandbox::Sandbox;
@@ -50,8 +50,8 @@ pub struct Trust(Arc<LivePolicy>);
 
 impl Trust {
     pub fn open(config: &Config, state_dir: &Path) -> Result<Option<Self>, super::Error> {
-        let open = |source| LivePolicy::open(source, &state_dir.join("agent"), true);
-        Ok(config.trust()?.map(open).transpose()?.map(|policy| Self(Arc::new(policy))))
+        let open = |(source, sees_results)| LivePolicy::open(source, &state_dir.join(OWN_DIR), sees_results);
+        Ok(config.enforced_trust()?.map(open).transpose()?.map(|policy| Self(Arc::new(policy))))
     }
 
     async fn follow(self, current: watch::Sender<Option<Arc<trust::Policy>>>, open: OpenPolicies) {

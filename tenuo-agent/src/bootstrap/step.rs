@@ -71,7 +71,7 @@ impl Step {
             Self::StartPolicy { path, signing_key } => {
                 Editor::open_or_start(path)?.save(Some(&keys::read_secret(signing_key)?))?;
             }
-            Self::CheckConfig => Config::load(None)?.check()?,
+            Self::CheckConfig => Config::load(None)?.check(&paths::state_dir())?,
             Self::Systemctl(words) => systemctl(words).map_err(|it| Error::Systemctl(words.join(" "), it))?,
             Self::RemoveFences => {
                 let pins = paths::pin_dir();

@@ -44,7 +44,7 @@ pub fn run(args: Args) -> Outcome {
         };
         return agent::confined::run(config, &state_dir).map(|()| Status::Yes).map_err(failure);
     }
-    config.check().or_usage()?;
+    config.check(&state_dir).or_usage()?;
     match agent::run(config, &Places { state_dir, pin_dir: paths::pin_dir() }) {
         Ok(Ending::Stop) => Ok(Status::Yes),
         // The fences are in the kernel, so starting over is the simplest reload that applies everything.
@@ -77,7 +77,7 @@ pub fn config(command: ConfigCommand) -> Outcome {
     match command {
         ConfigCommand::Check { config, output } => {
             let config = config.load()?;
-            config.check().or_usage()?;
+            config.check(&paths::state_dir()).or_usage()?;
             output.print(&Checked { valid: true, file: config.path })?;
         }
         ConfigCommand::Schema => {

@@ -145,6 +145,35 @@ fn a_folder_of_receipts_may_hold_their_key_and_what_a_crash_leaves() {
 }
 
 #[test]
+fn a_trust_policy_that_is_refused_spoils_neither_a_reload_nor_the_next_start() {
+    let lab = Lab::new();
+    let (_sandbox, caller) = fenced(&lab);
+    let saved = || std::fs::read_to_string(lab.path("trust.json")).unwrap();
+    let put = |text: &str| std::fs::rename(lab.write("draft", text), lab.path("trust.json")).unwrap();
+    let first = saved();
+    caller.trust("other", "");
+    let (second, mut agent) = (saved(), Agent::start(&lab, MIDDLEWARE));
+    put(&first);
+    lab.agent("config check --config agent.toml").run().expect_status(2);
+    agent.process.signal(Signal::SIGHUP);
+    agent.process.wait_for("not reloading");
+    caller.await_answer("box", "allow");
+
+    // The middleware cannot enforce this one, so the agent must not count it as having been in force.
+    let mut third: serde_json::Value = serde_json::from_str(&second).unwrap();
+    third["version"] = 3.into();
+    third["sandboxes"]["box"]["max_result_bytes"] = 1000.into();
+    put(&third.to_string());
+    eventually("both to refuse it", || {
+        (agent.process.output().matches("--evaluate-results").count() >= 2).then_some(())
+    });
+    put(&second);
+    stop(agent);
+    let _agent = Agent::start(&lab, MIDDLEWARE);
+    caller.await_answer("box", "allow");
+}
+
+#[test]
 fn a_failure_to_read_the_records_of_open_policies_shuts_the_gate_only_if_there_is_one() {
     let lab = Lab::new();
     let (_sandbox, caller) = fenced(&lab);

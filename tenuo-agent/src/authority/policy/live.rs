@@ -62,20 +62,7 @@ struct Reloading {
 
 impl LivePolicy {
     pub fn open(source: PolicySource, state_dir: &Path, sees_results: bool) -> Result<Self, PolicyError> {
-        // A signed policy is known by its signer, so that an old copy gains nothing from a new name.
-        let identity = match &source.signing_key {
-            Some(key) => key.to_bytes().to_vec(),
-            None => {
-                std::path::absolute(&source.path).unwrap_or_default().into_os_string().into_encoded_bytes()
-            }
-        };
-        let floors_path =
-            state_dir.join(format!("floors/{}.json", const_hex::encode(&Sha256::digest(identity)[..8])));
-        let policy = source.read(sees_results)?;
-        // Whoever can edit an unsigned policy can also raise its version, so a restart does not insist.
-        let edits_allowed = source.signing_key.is_none();
-        let floors =
-            floors::raise(statefile::read(&floors_path)?.as_ref(), &floors_path, &policy, edits_allowed)?;
+        let (policy, floors, floors_path) = source.start(state_dir, sees_results)?;
         // A full disk must not keep the agent from starting. Each reload tries again, and reports it.
         let floors_saved = statefile::write(&floors_path, &floors).is_ok();
         Ok(Self {
@@ -147,6 +134,27 @@ impl PolicySource {
     /// The policy that the file holds now, if it could be enforced. It is not held against the floors.
     pub fn read(&self, sees_results: bool) -> Result<Policy, PolicyError> {
         self.admit(&PolicyFile::read(&self.path)?, sees_results)
+    }
+
+    /// Whether [`LivePolicy::open`] would take it. Nothing is written.
+    pub fn check_start(&self, state_dir: &Path, sees_results: bool) -> Result<(), PolicyError> {
+        self.start(state_dir, sees_results).map(drop)
+    }
+
+    /// The policy, the floors with it in force, and their file.
+    fn start(&self, state_dir: &Path, sees_results: bool) -> Result<(Policy, Floors, PathBuf), PolicyError> {
+        // A signed policy is known by its signer, so that an old copy gains nothing from a new name.
+        let identity = match &self.signing_key {
+            Some(key) => key.to_bytes().to_vec(),
+            None => std::path::absolute(&self.path).unwrap_or_default().into_os_string().into_encoded_bytes(),
+        };
+        let path =
+            state_dir.join(format!("floors/{}.json", const_hex::encode(&Sha256::digest(identity)[..8])));
+        let policy = self.read(sees_results)?;
+        // Whoever can edit an unsigned policy can also raise its version, so a restart does not insist.
+        let edits_allowed = self.signing_key.is_none();
+        let floors = floors::raise(statefile::read(&path)?.as_ref(), &path, &policy, edits_allowed)?;
+        Ok((policy, floors, path))
     }
 
     fn admit(&self, file: &PolicyFile, sees_results: bool) -> Result<Policy, PolicyError> {
