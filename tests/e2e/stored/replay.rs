@@ -57,9 +57,11 @@ fn spend(dir: &Path, url: Option<&str>, claims: &[Claim]) -> Result<Vec<Spending
 
 pub fn record(lab: &Lab, store: &Valkey, of_node: Keys) {
     spend(&lab.path(DIR), None, &[proof(1, THEN - 3600)]).unwrap();
-    for url in [None, Some(URL)] {
-        assert_eq!(spend(&lab.path(DIR), url, &claims(1)).unwrap(), [Spending::Spent; 2]);
+    // One folder holds the files of both stores, but a change of store there would count as a loss.
+    for (dir, url) in [(DIR, None), ("shared", Some(URL))] {
+        assert_eq!(spend(&lab.path(dir), url, &claims(1)).unwrap(), [Spending::Spent; 2]);
     }
+    lab.command("cp").arg(only(lab, "shared/valkey-*.json")).arg(DIR).run().ok();
     let dump = |key: &str| redis::cmd("DUMP").arg(key).query::<Vec<u8>>(&mut store.connect()).unwrap();
     let dumps: Keys =
         store.keys("{tenuo-*").map(|key| (key.clone(), const_hex::encode(dump(&key)))).collect();
@@ -83,6 +85,7 @@ fn what_was_spent_in_valkey_stays_spent_and_a_newer_store_is_refused() {
         let store = Valkey::start(lab);
         let answers = |number| spend(&lab.path(DIR), Some(URL), &claims(number));
         store.restore(lab);
+        std::fs::remove_dir_all(lab.path(DIR).join("replay")).unwrap();
         assert_eq!(answers(1).unwrap(), REPLAYED);
         assert_eq!(answers(2).unwrap(), [Spending::Spent; 2]);
         let record = store.keys("*:store").next().unwrap();
@@ -90,7 +93,15 @@ fn what_was_spent_in_valkey_stays_spent_and_a_newer_store_is_refused() {
         assert!(error_chain(&answers(3).unwrap_err()).0.contains(UPGRADE));
     });
     each_release(|lab| {
+        // Straight after the store on disk, which may have spent the second.
+        let store = Valkey::start(lab);
+        store.restore(lab);
+        let answers = |number| spend(&lab.path(DIR), Some(URL), &claims(number)).unwrap();
+        assert_eq!([answers(1), answers(2)], [REPLAYED, [Spending::Unknown; 2]]);
+    });
+    each_release(|lab| {
         let _emptied = Valkey::start(lab);
+        std::fs::remove_dir_all(lab.path(DIR).join("replay")).unwrap();
         assert_eq!(spend(&lab.path(DIR), Some(URL), &claims(1)).unwrap(), [Spending::Unknown; 2]);
     });
 }

@@ -143,6 +143,19 @@ class Valkey(Case):
         time.sleep(1)
         self.assertEqual(self.replica("new").verdict(body), "verifier_failed")
 
+    def test_a_change_of_store_either_way_revives_nothing(self):
+        self.start(7000)
+        other = self.replica("other")
+        for name, stores in [
+            ("a", [self.replica, lambda name: self.serve(state=name)]),
+            ("b", [lambda name: self.serve(state=name), self.replica]),
+        ]:
+            before, body = stores[0](name), self.approved(ord(name) % 4)
+            self.assertEqual(before.verdict(body), "allow")
+            before.stop()
+            self.assertEqual(stores[1](name).verdict(body), "verifier_failed")
+            self.assertNotEqual(other.verdict(body), "allow")
+
     def test_an_older_snapshot_is_noticed_across_a_restart(self):
         server = self.start(7000)
         replica, body = self.replica("a"), self.call("echo", {})

@@ -69,7 +69,7 @@ impl Embedded {
         let gaps = statefile::read(&dir.join("gaps.json"))?.unwrap_or_else(|| {
             if existed {
                 tracing::error!(
-                    "the replay store in {} is gone; refusing whatever it may have held",
+                    "the replay store in {} is gone, or another was in use; refusing whatever may have been spent",
                     dir.display()
                 );
             }
@@ -85,6 +85,26 @@ impl Embedded {
             }
         }
         Ok(Self { dir, state: Mutex::new(State { buckets, gaps }), _lock: lock })
+    }
+
+    /// Whether it was the last store in use, and holds a claim that is still valid.
+    pub fn is_in_use(state_dir: &Path, now: i64) -> bool {
+        let dir = state_dir.join("replay");
+        let mut keys = fs::read_dir(&dir).into_iter().flatten().flatten().filter_map(|it| key_of(&it.path()));
+        dir.join("gaps.json").exists() && keys.any(|(_, end)| end >= now)
+    }
+
+    /// For when another store takes over. The next [`Self::open`] then answers for nothing before it.
+    pub fn retire(state_dir: &Path) -> Result<(), StateError> {
+        let (gaps, lock_path) = (state_dir.join("replay/gaps.json"), state_dir.join("replay.lock"));
+        let marked = statefile::open_to_append(&lock_path).and_then(|lock| lock.set_len(1));
+        marked.map_err(write_error(&lock_path))?;
+        let sync = |dir: &Path| File::open(dir).and_then(|dir| dir.sync_all()).map_err(write_error(dir));
+        match fs::remove_file(&gaps) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(write_error(&gaps)(error)),
+            Err(_) => sync(state_dir),
+            Ok(()) => sync(&state_dir.join("replay")),
+        }
     }
 
     /// Blocks on the disk if `claims` has an approval.

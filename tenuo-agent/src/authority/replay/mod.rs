@@ -149,7 +149,14 @@ impl ReplayStore {
         now: i64,
     ) -> Result<Self, ReplayError> {
         Ok(match valkey {
-            Some(settings) => Self::Valkey(Box::new(Valkey::open(settings, state_dir, now).await?)),
+            Some(settings) => {
+                let store = Valkey::open(settings, state_dir, now).await?;
+                if Embedded::is_in_use(state_dir, now) {
+                    store.note_loss(now).await?;
+                }
+                Embedded::retire(state_dir)?;
+                Self::Valkey(Box::new(store))
+            }
             None => Self::Embedded(Arc::new(Embedded::open(state_dir, now)?), Handle::current()),
         })
     }

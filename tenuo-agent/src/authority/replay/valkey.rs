@@ -24,6 +24,9 @@ const BATCH_SECS: i64 = 30;
 /// One key has a bit for each of this many batches, and so covers three weeks in 8 KiB.
 const BATCHES_PER_KEY: i64 = 1 << 16;
 
+const RAISE_LOSS: &str = "local lost = tonumber(redis.call('HMGET', KEYS[1], 'lost')[1]) \
+    if lost and lost < tonumber(ARGV[1]) then redis.call('HSET', KEYS[1], 'lost', ARGV[1]) end";
+
 pub struct Valkey {
     connection: Connection,
     script: Script,
@@ -111,6 +114,12 @@ impl Valkey {
             *self.saved.lock() = seen;
         }
         reached.map(drop)
+    }
+
+    /// Has every replica refuse what could have been spent until now, in a store that this one knows nothing of.
+    pub async fn note_loss(&self, now: i64) -> Result<(), ReplayError> {
+        let (script, record) = (Script::new(RAISE_LOSS), format!("{}store", self.namespace));
+        Ok(script.key(record).arg(now).invoke_async(&mut self.connection.clone()).await?)
     }
 
     fn note(&self, store: Seen, lost: i64, now: i64) {
