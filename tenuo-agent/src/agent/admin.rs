@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
@@ -28,14 +28,19 @@ pub async fn serve(
     status: Receiver<Arc<Status>>,
     health: Receiver<Health>,
     events: Arc<Writer>,
+    fails_to_publish: Arc<AtomicBool>,
 ) {
     let totals = Arc::<Totals>::default();
     tokio::spawn(totals.clone().follow(status.clone()));
     let mut trouble = Trouble::new("serving /ready and /metrics");
     loop {
         let (for_ready, for_metrics) = (status.clone(), (status.clone(), health.clone(), events.clone()));
+        let fails_to_publish = fails_to_publish.clone();
         let ready = move || match &for_ready.borrow().agent {
             None => Err("the agent is starting".into()),
+            Some(_) if fails_to_publish.load(Relaxed) => {
+                Err("proofs cannot be published; the log says why".into())
+            }
             Some(agent) => agent.middleware.as_ref().and_then(|it| it.problem.clone()).map_or(Ok(()), Err),
         };
         let (totals, is_ready) = (totals.clone(), ready.clone());

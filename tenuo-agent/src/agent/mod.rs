@@ -20,6 +20,7 @@ pub mod status;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -32,6 +33,7 @@ use keeper::{Keeper, Message};
 
 use crate::audit::{self, Log, Writer};
 use crate::fence::{self, Fences};
+use crate::proof::relay::Publisher;
 use crate::proof::{self, Host, NodeKey};
 use crate::sys::netns::NetNs;
 use crate::trouble::Trouble;
@@ -103,14 +105,22 @@ pub fn run(config: Config, places: &Places) -> Result<Ending, Error> {
             let _ = to_keeper.send(Message::Discovered(change));
         }
     });
+    let fails_to_publish = Arc::<AtomicBool>::default();
     if let Some(settings) = publishing {
-        tokio::spawn(proof::relay::publish(settings, node.clone(), proofs.clone()));
+        let (node, is_failing) = (node.clone(), fails_to_publish.clone());
+        tokio::spawn(Publisher { settings, node, gate: config.gate, is_failing }.run(proofs.clone()));
     }
     let child = config.middleware.as_ref().map(|_| {
         let link = child::Link { proofs, health, events: events.clone(), inbox: inbox.clone() };
         tokio::spawn(child::supervise(config.clone(), places.state_dir.clone(), link))
     });
-    tokio::spawn(admin::serve(config.admin_listen, statuses, healths.clone(), events.clone()));
+    tokio::spawn(admin::serve(
+        config.admin_listen,
+        statuses,
+        healths.clone(),
+        events.clone(),
+        fails_to_publish,
+    ));
     collect_forever(fences.clone(), log.clone())?;
     tokio::spawn(async {
         loop {

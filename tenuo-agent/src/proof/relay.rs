@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::convert::Infallible;
 use std::error::Error;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use redis::AsyncTypedCommands;
@@ -16,7 +17,7 @@ use tenuo::PublicKey;
 use tokio::sync::watch;
 
 use super::signed::is_signed;
-use super::{ClaimsHash, Intake, NodeKey, Proof};
+use super::{ClaimsHash, Intake, NodeKey, Proof, Strictness};
 use crate::trouble::Trouble;
 use crate::valkey::{Connection, ValkeySettings};
 
@@ -52,66 +53,73 @@ fn key(prefix: &str, node: &[u8; 32], name: &str) -> String {
     format!("{prefix}:{{node-{}}}:{name}", const_hex::encode(node))
 }
 
-/// Publishes this node's proofs for as long as they are confirmed.
-pub async fn publish(settings: ValkeySettings, node: Arc<NodeKey>, mut proofs: watch::Receiver<InForce>) {
-    let mut trouble = Trouble::new("publishing proofs");
-    loop {
-        let error = match Connection::open(&settings).await {
-            Ok(store) => {
-                match publish_to(store, &settings.key_prefix, &node, &mut proofs, &mut trouble).await {
-                    Ok(()) => return,
-                    Err(error) => error,
-                }
-            }
-            Err(error) => error.into(),
-        };
-        trouble.report_any(Err(&*error));
-        tokio::time::sleep(POLL).await;
-    }
+/// A node's side.
+pub struct Publisher {
+    pub settings: ValkeySettings,
+    pub node: Arc<NodeKey>,
+    /// A proof that this refuses is held back, even from a replica that would admit it.
+    pub gate: Strictness,
+    pub is_failing: Arc<AtomicBool>,
 }
 
-async fn publish_to(
-    mut store: Connection,
-    prefix: &str,
-    node: &NodeKey,
-    proofs: &mut watch::Receiver<InForce>,
-    trouble: &mut Trouble,
-) -> Result<(), Failure> {
-    let at = |name: &str| key(prefix, &node.public(), name);
-    let (mut written, mut last_list, mut since) =
-        (HashSet::new(), String::new(), tokio::time::Instant::now());
-    while proofs.changed().await.is_ok() {
-        let in_force = proofs.borrow_and_update().clone();
-        let hashes: Vec<_> = in_force.iter().map(|proof| proof.seal.claims_hash).collect();
-        let list = serde_json::to_string(&hashes)?;
-        let digest = const_hex::encode(Sha256::digest(&list));
-        // The store may have come back empty.
-        if since.elapsed() > REWRITE || !store.exists(at(&last_list)).await? {
-            (written, last_list, since) = (HashSet::new(), String::new(), tokio::time::Instant::now());
+impl Publisher {
+    /// Publishes this node's proofs for as long as they are confirmed.
+    pub async fn run(self, mut proofs: watch::Receiver<InForce>) {
+        let mut trouble = Trouble::new("publishing proofs");
+        while let Err(error) = self.publish(&mut proofs, &mut trouble).await {
+            trouble.report_any(Err(&*error));
+            self.is_failing.store(true, Relaxed);
+            tokio::time::sleep(POLL).await;
         }
-        let (mut writes, keep) = (redis::pipe(), 2 * REWRITE.as_secs());
-        if digest != last_list {
-            for proof in in_force.iter().filter(|proof| !written.contains(&proof.seal.claims_hash)) {
-                writes.set_ex(at(&proof.seal.claims_hash.to_string()), proof.to_json(), keep);
-            }
-            // The list expires no later than any of its proofs, also when the store's clock steps.
-            writes
-                .set_ex(at(&digest), list, keep - since.elapsed().min(REWRITE).as_secs() - 1)
-                .del(at(&last_list));
-        }
-        let issued_ms = chrono::Utc::now().timestamp_millis();
-        let signature = node.sign(&lease_text(prefix, &digest, issued_ms));
-        let lease = serde_json::to_string(&Lease {
-            format: FORMAT.into(),
-            list: digest.clone(),
-            issued_ms,
-            signature,
-        })?;
-        writes.pset_ex(at("lease"), lease, LEASE_TTL_MS).exec_async(&mut store).await?;
-        (written, last_list) = (hashes.into_iter().collect(), digest);
-        trouble.report_any(Ok(()));
     }
-    Ok(())
+
+    async fn publish(
+        &self,
+        proofs: &mut watch::Receiver<InForce>,
+        trouble: &mut Trouble,
+    ) -> Result<(), Failure> {
+        let (mut store, prefix, node) =
+            (Connection::open(&self.settings).await?, &*self.settings.key_prefix, &self.node);
+        let at = |name: &str| key(prefix, &node.public(), name);
+        let (mut written, mut last_list, mut since) =
+            (HashSet::new(), String::new(), tokio::time::Instant::now());
+        while proofs.changed().await.is_ok() {
+            let mut in_force = proofs.borrow_and_update().to_vec();
+            in_force.retain(|proof| {
+                self.gate.admits(&proof.claims) || !Strictness::Default.admits(&proof.claims)
+            });
+            let hashes: Vec<_> = in_force.iter().map(|proof| proof.seal.claims_hash).collect();
+            let list = serde_json::to_string(&hashes)?;
+            let digest = const_hex::encode(Sha256::digest(&list));
+            // The store may have come back empty.
+            if since.elapsed() > REWRITE || !store.exists(at(&last_list)).await? {
+                (written, last_list, since) = (HashSet::new(), String::new(), tokio::time::Instant::now());
+            }
+            let (mut writes, keep) = (redis::pipe(), 2 * REWRITE.as_secs());
+            if digest != last_list {
+                for proof in in_force.iter().filter(|proof| !written.contains(&proof.seal.claims_hash)) {
+                    writes.set_ex(at(&proof.seal.claims_hash.to_string()), proof.to_json(), keep);
+                }
+                // The list expires no later than any of its proofs, also when the store's clock steps.
+                writes
+                    .set_ex(at(&digest), list, keep - since.elapsed().min(REWRITE).as_secs() - 1)
+                    .del(at(&last_list));
+            }
+            let issued_ms = chrono::Utc::now().timestamp_millis();
+            let signature = node.sign(&lease_text(prefix, &digest, issued_ms));
+            let lease = serde_json::to_string(&Lease {
+                format: FORMAT.into(),
+                list: digest.clone(),
+                issued_ms,
+                signature,
+            })?;
+            writes.pset_ex(at("lease"), lease, LEASE_TTL_MS).exec_async(&mut store).await?;
+            (written, last_list) = (hashes.into_iter().collect(), digest);
+            trouble.report_any(Ok(()));
+            self.is_failing.store(false, Relaxed);
+        }
+        Ok(())
+    }
 }
 
 /// Keeps one node's proofs in the gate for as long as the node renews its lease.

@@ -19,7 +19,7 @@ fn stop(mut agent: Agent) {
 }
 
 #[track_caller]
-fn await_page(lab: &Lab, page: &str, text: &str) {
+pub(super) fn await_page(lab: &Lab, page: &str, text: &str) {
     let get = || lab.command("curl").args(["-s", &format!("http://127.0.0.1:9090/{page}")]).run().stdout;
     eventually(text, || get().lines().any(|line| line.starts_with(text)).then_some(()));
 }

@@ -1,9 +1,13 @@
 //! Proofs reach middleware on another node through Valkey.
 
 use nix::sys::signal::Signal;
-use tenuo_tests::{Agent, Background, Caller, Lab, Run, Valkey, Workload, tools};
+use tenuo_tests::{Agent, Background, Caller, Lab, Run, Valkey, Workload, eventually, tools};
+
+use super::faults::await_page;
 
 const UNPROVEN: &str = "tenuo_path_unproven";
+const PUBLISH: &str =
+    "[publish]\nredis_url = 'redis://127.0.0.1'\nallow_plaintext = true\npolicy = 'trust.json'";
 
 fn replica(lab: &Lab, node_key: &str) -> Background {
     let flags = format!(
@@ -22,10 +26,7 @@ fn a_replica_follows_the_proofs_of_the_nodes_that_it_trusts() {
     let sandbox = Workload::with_veth().confined();
     sandbox.fence(&lab, "box", "");
     let (caller, store) = (Caller::new(&lab, &["box"]), Valkey::on_loopback(&lab));
-    let node = Agent::start(
-        &lab,
-        "[publish]\nredis_url = 'redis://127.0.0.1'\nallow_plaintext = true\npolicy = 'trust.json'",
-    );
+    let node = Agent::start(&lab, PUBLISH);
     node.await_row("box", "calls_allowed", true);
 
     let suspicious = replica(&lab, "issuer.pub");
@@ -53,7 +54,20 @@ fn a_replica_follows_the_proofs_of_the_nodes_that_it_trusts() {
 
     drop(store);
     caller.await_answer("box", UNPROVEN);
+    await_page(&lab, "ready", "not ready: proofs cannot be published");
     let _empty_store = Valkey::on_loopback(&lab);
+    caller.await_answer("box", "allow");
+    await_page(&lab, "ready", "ready");
+
+    // The policy part is unknown, which a strict node refuses whatever the replica would.
+    drop(node);
+    let strict = Agent::start(&lab, &format!("gate = 'strict'\n{PUBLISH}"));
+    strict.await_row("box", "kernel", "closed");
+    eventually("its lease", || cli(&["keys", "*:lease"]).contains("lease").then_some(()));
+    caller.await_answer("box", UNPROVEN);
+    assert_eq!(caller.call("box"), UNPROVEN);
+    drop(strict);
+    let node = Agent::start(&lab, PUBLISH);
     caller.await_answer("box", "allow");
 
     // A lease that the store keeps alive is no renewal.
