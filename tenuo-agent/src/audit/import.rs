@@ -38,7 +38,7 @@ impl Import {
         for path in &paths {
             if import.scan(path).map_err(failed(path))? == 0 && !follow {
                 return Err(failed(path)(io::Error::other(format!(
-                    "it holds no {FILE_PREFIX}.* file in plain UTF-8; {HINT}"
+                    "it holds no {FILE_PREFIX}.* file in plain UTF-8; unpack any that is compressed. {HINT}"
                 ))));
             }
         }

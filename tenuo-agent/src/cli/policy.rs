@@ -15,6 +15,7 @@ use crate::authority::policy::{Destination, ForwardProof, Name, PathProof, Polic
 use crate::clock::unix_now;
 use crate::keys;
 use crate::sandbox_id::SandboxId;
+use crate::warrant::ANY;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -154,11 +155,12 @@ fn add(args: Add) -> Outcome {
         ))
         .or_usage();
     }
-    let withdraws = args.single_use.iter().any(|tool| entry.idempotent_tools.contains(tool))
+    let is_single_use = |tool: &Name| args.single_use.iter().any(|it| it == tool || it.to_string() == ANY);
+    let withdraws = entry.idempotent_tools.iter().any(is_single_use)
         || (entry.path_proof, args.path_proof) == (PathProof::Exempt, Some(PathProof::Required));
-    entry.idempotent_tools.retain(|tool| !args.single_use.contains(tool));
+    entry.idempotent_tools.retain(|tool| !is_single_use(tool));
     for tool in args.idempotent {
-        if args.single_use.contains(&tool) {
+        if is_single_use(&tool) {
             return Err(format!("{tool} is named by both --idempotent and --single-use; choose one"))
                 .or_usage();
         }
