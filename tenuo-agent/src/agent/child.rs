@@ -28,8 +28,6 @@ const RESTART: Duration = Duration::from_millis(500);
 const MAX_RESTART: Duration = Duration::from_secs(4);
 /// The child's exit status when its configuration is good, and the disk or the replay store is not.
 const TRY_AGAIN: u8 = 3;
-/// How often the files that the child is tied to are looked at.
-const LOOK: Duration = Duration::from_secs(1);
 /// The child lets calls in progress finish, and writes a last checkpoint.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -133,16 +131,12 @@ async fn run_once(
     let (stdin, stdout) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
     let listen = listen(stdout, &link.health, &link.events, &link.inbox);
     tokio::pin!(listen);
-    let replacement = async {
-        while replaced.is_none() {
-            tokio::time::sleep(LOOK).await;
-            let has_problem = link.health.borrow().problem.is_some();
-            *replaced = granted.replaced(has_problem).map(Into::into);
-        }
-    };
     tokio::select! {
         result = &mut listen => result?,
-        () = replacement => tokio::time::timeout(GRACE, listen).await??,
+        path = granted.replacement(config, state_dir, &link.health) => {
+            *replaced = Some(path);
+            tokio::time::timeout(GRACE, listen).await??
+        }
         _ = order(stdin, &mut link.proofs) => tokio::time::timeout(GRACE, listen).await??,
     }
     tokio::time::timeout(GRACE, child.wait()).await?

@@ -252,7 +252,9 @@ impl Config {
     /// The trust policy under the middleware's own rules, and whether that sees results.
     pub(super) fn enforced_trust(&self) -> Result<Option<(PolicySource, bool)>, ConfigError> {
         let Some(options) = self.middleware.clone() else { return Ok(self.trust()?.map(|it| (it, true))) };
-        let settings = options.config(Path::new(""))?.authority;
+        let mut settings = options.config(Path::new(""))?.authority;
+        // Only polling notices a folder that is replaced.
+        settings.policy.reload = settings.policy.reload.min(PolicySource::RELOAD);
         Ok(Some((settings.policy, settings.evaluate_results)))
     }
 

@@ -165,13 +165,21 @@ fn a_trust_policy_is_followed_when_its_whole_folder_is_replaced() {
         lab.command("ln").args(["-sfn", folder, "current"]).run().ok();
     };
     deploy("first");
-    let agent = Agent::start(&lab, &MIDDLEWARE.replace("trust.json", "current/trust.json"));
+    let mut agent = Agent::start(&lab, &MIDDLEWARE.replace("trust.json", "current/trust.json"));
     caller.await_answer("box", "allow");
     let warrant = lab.agent("warrant inspect warrant --format json").run().ok().json()["warrant_id"].take();
     let revoke = "revoke --issuer-key issuer.key --policy trust.json";
     lab.agent(revoke).arg(warrant.as_str().unwrap()).run().ok();
     deploy("second");
     caller.await_answer("box", "tenuo_revoked");
+
+    agent.process.wait_for("policy version 3 is in force");
+    let child = agent.child();
+    lab.command("ln").args(["-sfn", "first", "current"]).run().ok();
+    agent.process.wait_for("stays in force");
+    // Time to do harm in. None is needed to pass.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    assert_eq!((agent.child(), &*caller.call("box")), (child, "tenuo_revoked"));
     assert_eq!(agent.findings("middleware_ended"), [""; 0]);
 }
 

@@ -31,12 +31,14 @@ pub struct PolicySource {
 }
 
 impl PolicySource {
+    pub const RELOAD: Duration = Duration::from_secs(5);
+
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self {
             path: path.into(),
             signing_key: None,
             allow_reusable_approvals: false,
-            reload: Duration::from_secs(5),
+            reload: Self::RELOAD,
             max_stale: Duration::from_secs(30),
         }
     }
