@@ -76,6 +76,11 @@ fn what_was_spent_on_disk_stays_spent() {
         assert_eq!(answers(&claims(2)), [Spending::Spent; 2]);
         assert_eq!(answers(&[proof(1, THEN - 3600)]), [Spending::Unknown]);
     });
+    each_release(|lab| {
+        // As a replica that only ever used Valkey left it.
+        lab.command("rm").args(["-r", "replay", "replay.lock"]).current_dir(lab.path(DIR)).run().ok();
+        assert_eq!(spend(&lab.path(DIR), None, &claims(2)).unwrap(), [Spending::Unknown; 2]);
+    });
 }
 
 #[test]

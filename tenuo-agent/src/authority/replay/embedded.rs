@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::valkey::has_used_valkey;
 use super::{Claim, Kind, Spending};
 use crate::statefile::{self, StateError, Stored, write_error};
 
@@ -65,7 +66,8 @@ impl Embedded {
         let (dir, lock_path) = (state_dir.join("replay"), state_dir.join("replay.lock"));
         let lock = statefile::lock(&lock_path)?;
         // The lock file lies outside the store, and has content once there has been a store.
-        let existed = lock.metadata().map_err(write_error(&lock_path))?.len() > 0;
+        let existed =
+            lock.metadata().map_err(write_error(&lock_path))?.len() > 0 || has_used_valkey(state_dir);
         let gaps = statefile::read(&dir.join("gaps.json"))?.unwrap_or_else(|| {
             if existed {
                 tracing::error!(
@@ -87,11 +89,15 @@ impl Embedded {
         Ok(Self { dir, state: Mutex::new(State { buckets, gaps }), _lock: lock })
     }
 
-    /// Whether it was the last store in use, and holds a claim that is still valid.
+    /// Whether it was the last store in use, and holds a claim that is still valid, or is gone.
     pub fn is_in_use(state_dir: &Path, now: i64) -> bool {
         let dir = state_dir.join("replay");
         let mut keys = fs::read_dir(&dir).into_iter().flatten().flatten().filter_map(|it| key_of(&it.path()));
-        dir.join("gaps.json").exists() && keys.any(|(_, end)| end >= now)
+        let existed = || fs::metadata(state_dir.join("replay.lock")).is_ok_and(|lock| lock.len() > 0);
+        match dir.join("gaps.json").exists() {
+            true => keys.any(|(_, end)| end >= now),
+            false => existed() && !has_used_valkey(state_dir),
+        }
     }
 
     /// For when another store takes over. The next [`Self::open`] then answers for nothing before it.

@@ -150,8 +150,9 @@ impl ReplayStore {
     ) -> Result<Self, ReplayError> {
         Ok(match valkey {
             Some(settings) => {
+                let takes_over = Embedded::is_in_use(state_dir, now);
                 let store = Valkey::open(settings, state_dir, now).await?;
-                if Embedded::is_in_use(state_dir, now) {
+                if takes_over {
                     store.note_loss(now).await?;
                 }
                 Embedded::retire(state_dir)?;

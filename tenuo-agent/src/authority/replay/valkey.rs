@@ -16,6 +16,7 @@ use crate::valkey::{Connection, TIMEOUT, ValkeySettings};
 
 pub const DEFAULT_KEY_PREFIX: &str = "tenuo:openshell:approval";
 
+const SEEN_PREFIX: &str = "valkey-";
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// Claims are kept this much longer than they are valid, for replicas whose clocks lag.
 const CLOCK_MARGIN_SECS: i64 = 60;
@@ -53,7 +54,7 @@ impl Stored for Seen {
 impl Valkey {
     pub async fn open(settings: &ValkeySettings, state_dir: &Path, now: i64) -> Result<Self, ReplayError> {
         let tag = const_hex::encode(&Sha256::digest(&settings.key_prefix)[..8]);
-        let seen_path = state_dir.join(format!("valkey-{tag}.json"));
+        let seen_path = state_dir.join(format!("{SEEN_PREFIX}{tag}.json"));
         let seen: Seen = statefile::read(&seen_path)?.unwrap_or_default();
         let connection = tokio::time::timeout(START_TIMEOUT, Connection::open(settings))
             .await
@@ -137,6 +138,10 @@ impl Valkey {
             );
         }
     }
+}
+
+pub fn has_used_valkey(state_dir: &Path) -> bool {
+    crate::sys::locate::names_in(state_dir).any(|name| name.starts_with(SEEN_PREFIX))
 }
 
 fn new_id() -> String {
