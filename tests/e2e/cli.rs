@@ -47,8 +47,11 @@ fn what_withdraws_authority_takes_effect_or_is_refused() {
     add("--idempotent r --single-use r").expect_status(2);
     add("--single-use misspelt").expect_status(2);
     change("add --mcp http://mcp/ --tools r --single-use r").expect_status(2);
-    add("--single-use r").ok();
-    assert!(idempotent().is_null());
+    for tools in ["r", "*"] {
+        add("--idempotent r").ok();
+        add(&format!("--single-use {tools}")).ok();
+        assert!(idempotent().is_null());
+    }
 
     let before = policy();
     assert!(change("remove").expect_status(2).stderr.contains("--sign-with") && policy() == before);

@@ -90,7 +90,7 @@ struct Add {
     /// The longest life that any warrant may have [default: as it is, or 3600]
     #[arg(long, value_name = "SECS")]
     max_warrant_lifetime_secs: Option<NonZeroU64>,
-    /// Tools that are idempotent no longer
+    /// Tools that are idempotent no longer, or * for all
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     single_use: Vec<Name>,
 }
@@ -149,7 +149,12 @@ fn add(args: Add) -> Outcome {
         return Err("a new sandbox needs --trusted-root").or_usage();
     }
     let is_served = |tool: &&Name| entry.destinations.iter().any(|it| it.serves(&tool.to_string()));
-    if let Some(tool) = args.idempotent.iter().chain(&args.single_use).find(|tool| !is_served(tool)) {
+    if let Some(tool) = args
+        .idempotent
+        .iter()
+        .chain(args.single_use.iter().filter(|it| it.to_string() != ANY))
+        .find(|tool| !is_served(tool))
+    {
         return Err(format!(
             "{tool} is not among the sandbox's tools; add it to --tools, or check the spelling"
         ))

@@ -45,12 +45,15 @@ impl HostSockets {
 
     /// Those below a root that is a plain folder. No mount table shows where that lies, so each ending of
     /// each path is tried.
-    fn below_folder(&self, root: &File) -> io::Result<Vec<PathBuf>> {
+    fn below_folder(&self, root: &File, mounts: &[Mount]) -> io::Result<Vec<PathBuf>> {
         let mut found = Vec::new();
         for (path, wanted) in self.0.values().flatten() {
             for ending in path.ancestors().skip(1).filter_map(|folder| path.strip_prefix(folder).ok()) {
-                let is_it = is_socket(root, ending)?.is_some_and(|(_, id)| id == *wanted);
-                found.extend(is_it.then(|| FsPath::new("/").join(ending)));
+                let path = FsPath::new("/").join(ending);
+                // The table covers what is mounted below, and one of those could hang.
+                let is_it = mounts.iter().all(|mount| !path.starts_with(&mount.point))
+                    && is_socket(root, &path)?.is_some_and(|(_, id)| id == *wanted);
+                found.extend(is_it.then_some(path));
             }
         }
         Ok(found)
@@ -72,7 +75,9 @@ pub fn row(threads: &[u32], host: &HostSockets) -> io::Result<Row> {
         };
         seen.insert(place);
         if mounts.iter().all(|mount| mount.point != FsPath::new("/")) {
-            found.extend(host.below_folder(&root)?.into_iter().filter(|path| !path.starts_with(CHANNEL)));
+            found.extend(
+                host.below_folder(&root, &mounts)?.into_iter().filter(|path| !path.starts_with(CHANNEL)),
+            );
         }
         for (index, mount) in mounts.iter().enumerate() {
             // A socket that is a mount of its own, whoever bound it, or one of the host's below the mount.
