@@ -156,6 +156,24 @@ class Valkey(Case):
             self.assertEqual(stores[1](name).verdict(body), "verifier_failed")
             self.assertNotEqual(other.verdict(body), "allow")
 
+    def test_a_move_to_a_store_that_is_in_use_revives_nothing(self):
+        self.start(7000)
+        self.start(7001)
+        flag = "--replay-redis-url rediss://:secret@127.0.0.1"
+        stores = [f"{flag}:7001", f"{flag}:7000 --replay-key-prefix other"]
+        for count, store in enumerate(stores, 1):
+            with self.subTest(store):
+                other = self.replica(f"other-{count}", store)
+                time.sleep(1)
+                before, body = self.replica(f"moved-{count}"), self.approved(count)
+                self.assertEqual(before.verdict(body), "allow")
+                before.stop()
+                again = self.replica(f"moved-{count}")
+                self.assertEqual(again.verdict(self.approved(count + 2)), "allow")
+                again.stop()
+                for replica in (self.replica(f"moved-{count}", store), other):
+                    self.assertEqual(replica.verdict(body), "verifier_failed")
+
     def test_an_older_snapshot_is_noticed_across_a_restart(self):
         server = self.start(7000)
         replica, body = self.replica("a"), self.call("echo", {})

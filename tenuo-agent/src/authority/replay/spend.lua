@@ -26,7 +26,8 @@ local function lose(time)
 end
 
 if seen_id ~= '' and seen_id ~= id then
-  lose(born)
+  -- It was emptied, or the caller comes from another store, in which it may have spent until now.
+  lose(math.max(born, now))
 elseif seen_id == id and seen_count > count then
   -- It came back from an older snapshot, or a replica that lagged took over.
   count = seen_count

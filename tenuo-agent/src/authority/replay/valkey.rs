@@ -74,9 +74,11 @@ impl Valkey {
         loop {
             match store.check(now).await {
                 Err(error) if error.is_timeout() && Instant::now() < deadline => {}
-                result => return result.map(|()| store),
+                result => break result?,
             }
         }
+        store.leave_other_prefixes(state_dir, now).await?;
+        Ok(store)
     }
 
     pub async fn spend(&self, claims: &[Claim], now: i64) -> Result<Spending, ReplayError> {
@@ -123,6 +125,15 @@ impl Valkey {
         Ok(script.key(record).arg(now).invoke_async(&mut self.connection.clone()).await?)
     }
 
+    /// Each key prefix is a store of its own, so one that this replica used before counts as lost.
+    async fn leave_other_prefixes(&self, state_dir: &Path, now: i64) -> Result<(), ReplayError> {
+        for path in seen_files(state_dir).filter(|path| *path != self.seen_path) {
+            self.note_loss(now).await?;
+            std::fs::remove_file(&path).map_err(statefile::write_error(&path))?;
+        }
+        Ok(())
+    }
+
     fn note(&self, store: Seen, lost: i64, now: i64) {
         let mut seen = self.seen.lock();
         if store.id != seen.id {
@@ -141,7 +152,12 @@ impl Valkey {
 }
 
 pub fn has_used_valkey(state_dir: &Path) -> bool {
-    crate::sys::locate::names_in(state_dir).any(|name| name.starts_with(SEEN_PREFIX))
+    seen_files(state_dir).next().is_some()
+}
+
+fn seen_files(state_dir: &Path) -> impl Iterator<Item = PathBuf> {
+    let names = crate::sys::locate::names_in(state_dir);
+    names.filter(|name| name.starts_with(SEEN_PREFIX)).map(|name| state_dir.join(name))
 }
 
 fn new_id() -> String {
