@@ -108,10 +108,12 @@ fn no_credential_leaves_unless_the_middleware_allows() {
     };
     let (ping, call) = (r#""method":"ping""#, r#""method":"tools/call","params":{"name":"a"}"#);
     assert_has(post(ping), "middleware_failed");
+    sandbox.wait_for("the middleware tenuo/authorization is failing");
 
     let mut middleware = host.agent("serve --insecure-dev --policy trust.json").start();
     middleware.wait_for("listening");
     assert_has(post(call), r#""reason_code":"tenuo_missing_warrant""#);
+    sandbox.wait_for("works again");
     host.enter("head -c 300000 /dev/zero > big").run().ok();
     let big = "-H 'Transfer-Encoding: chunked' --data-binary @big https://api.example.com/mcp";
     assert_has(host.curl(big), "middleware_failed");

@@ -26,6 +26,7 @@ use crate::openshell::policy::{Middleware, OnError, Section};
 use crate::sandbox::link::Question;
 use crate::sandbox::spec::{PLACEHOLDER, Registration};
 use crate::text::error_chain;
+use crate::trouble::Trouble;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_PAYLOAD_BYTES: usize = 4 << 20;
@@ -57,6 +58,7 @@ struct Service {
     described: OnceCell<Described>,
     /// When it was got, and the `authorization` value.
     token: Mutex<(i64, Option<AsciiMetadataValue>)>,
+    trouble: Mutex<Trouble>,
 }
 
 struct Described {
@@ -71,6 +73,7 @@ impl Middlewares {
                 registration: registration.clone(),
                 described: OnceCell::new(),
                 token: Mutex::default(),
+                trouble: Trouble::new(format!("the middleware {}", registration.name)).into(),
             };
             (registration.name.clone(), service)
         };
@@ -120,8 +123,9 @@ impl Session {
     ) -> Result<proto::HttpRequestResult, Failure> {
         let proxy = &*self.proxy;
         let service = proxy.middlewares.0.get(&entry.middleware).ok_or("it is not registered")?;
+        let described = service.described.get_or_try_init(|| service.describe(proxy)).await;
         let Described { client, max_payload } =
-            service.described.get_or_try_init(|| service.describe(proxy)).await?;
+            described.inspect_err(|error| service.trouble.lock().report_any(Err(&**error)))?;
         let body =
             request.body.gather(*max_payload, &proxy.room).await.map_err(|refusal| refusal.reason())?;
         let visible =
@@ -152,7 +156,9 @@ impl Session {
             body: body.ok_or_else(|| format!("the body is larger than its limit of {max_payload} bytes"))?,
             middleware_name: entry.middleware.clone(),
         };
-        Ok(client.clone().evaluate_http_request(service.signed(proxy, evaluation).await?).await?.into_inner())
+        let answer = client.clone().evaluate_http_request(service.signed(proxy, evaluation).await?).await;
+        service.trouble.lock().report(&answer);
+        Ok(answer?.into_inner())
     }
 }
 
