@@ -60,6 +60,7 @@ struct Done {
 }
 
 pub fn run(args: Args) -> Outcome {
+    let mut readiness = Ok(Status::Yes);
     let (steps, blocks) = if args.uninstall {
         (bootstrap::uninstall()?, None)
     } else {
@@ -68,8 +69,11 @@ pub fn run(args: Args) -> Outcome {
             eprintln!("{report}\n");
         }
         if !report.ready {
-            return Err("nothing was changed; mend the checks above that did not pass")
+            readiness = Err("nothing was changed; mend the checks above that did not pass")
                 .or_exit(super::preflight::status(&report));
+            if !args.dry_run {
+                return readiness;
+            }
         }
         let Install { host, listen, gateway_user, gateway_key, gateway_id, mcp_host } = args.install;
         let request = Request { host, listen, gateway_id, gateway_user, gateway_key };
@@ -82,7 +86,7 @@ pub fn run(args: Args) -> Outcome {
     }
     let (steps, (gateway, sandbox)) = (steps.iter().map(Step::to_string).collect(), blocks.unzip());
     args.output.print(&Done { dry_run: args.dry_run, steps, gateway, sandbox })?;
-    Ok(Status::Yes)
+    readiness
 }
 
 fn blocks(installation: &Installation, host: &url::Host, protected: &[String]) -> Option<(String, String)> {

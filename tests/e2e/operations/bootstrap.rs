@@ -116,10 +116,13 @@ fn nothing_changes_on_a_host_that_is_not_ready() {
     refused("--gateway-user nobody-here", 2, "no account");
     refused("--gateway-key missing.pem", 2, "missing.pem");
     refused("--gateway-key hex.pem", 2, "not in PEM");
+    lab.write_program("bin/dockerd", "#!/bin/sh\necho Docker version 20.10.24\n");
+    refused("", 1, "upgrade docker");
+    refused("--dry-run", 1, "upgrade docker");
+    assert!(agent(&lab, "bootstrap --dry-run").run().stdout.contains("systemctl restart"));
+    fs::remove_file(lab.path("bin/dockerd")).unwrap();
     let _taken = std::net::TcpListener::bind("127.0.0.1:50051").unwrap();
     refused("", 1, "--listen");
     fs::remove_dir("/run/systemd/system").unwrap();
     refused("", 1, "systemd is not running");
-    lab.write_program("bin/dockerd", "#!/bin/sh\necho Docker version 20.10.24\n");
-    refused("", 1, "upgrade docker");
 }
