@@ -59,6 +59,28 @@ fn the_middleware_waits_for_its_store_and_gives_up_a_connection_that_is_cut() {
 }
 
 #[test]
+#[ignore = "needs Valkey from conda-forge"]
+fn the_middleware_finds_its_store_through_a_hosts_file_that_was_replaced() {
+    let lab = Lab::new();
+    let (first, _second, _fenced) = (Valkey::on_loopback(&lab), Valkey::new(&lab), fenced(&lab));
+    lab.command("mount").args(["-t", "tmpfs", "-o", "mode=755", "etc", "/etc"]).run().ok();
+    std::fs::write("/etc/nsswitch.conf", "hosts: files\n").unwrap();
+    let point_at = |address: &str| {
+        std::fs::write("/etc/hosts.new", format!("{address} store.test\n")).unwrap();
+        std::fs::rename("/etc/hosts.new", "/etc/hosts").unwrap();
+    };
+    point_at("127.0.0.1");
+    let mut agent = Agent::start(&lab, &format!("{MIDDLEWARE}\nreplay_redis_url = 'redis://store.test'"));
+    await_page(&lab, "ready", "ready");
+
+    point_at(Valkey::URL.trim_start_matches("redis://"));
+    drop(first);
+    agent.process.wait_for("/etc/hosts was replaced");
+    agent.process.wait_for("lost data");
+    await_page(&lab, "ready", "ready");
+}
+
+#[test]
 fn no_shortage_of_descriptors_makes_a_running_sandbox_look_ended() {
     let lab = Lab::new();
     let sandbox = Workload::with_veth();
