@@ -7,6 +7,7 @@ use super::exit::{Failure, OrExit, Outcome, Status};
 use super::output::{self, Output};
 use crate::agent::{self, Config, Ending, Error, Places};
 use crate::fence::Mode;
+use crate::middleware::Options;
 use crate::paths;
 
 #[derive(clap::Args)]
@@ -78,6 +79,10 @@ pub fn config(command: ConfigCommand) -> Outcome {
         ConfigCommand::Check { config, output } => {
             let config = config.load()?;
             config.check(&paths::state_dir()).or_usage()?;
+            // No error, since that would hold up each reload, and with it a change that cannot wait.
+            if let Some(problem) = config.middleware.as_ref().and_then(Options::certificate_problem) {
+                tracing::warn!("{problem}");
+            }
             output.print(&Checked { valid: true, file: config.path })?;
         }
         ConfigCommand::Schema => {

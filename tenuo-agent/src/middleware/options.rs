@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use clap::builder::BoolishValueParser;
+use rustls::pki_types::UnixTime;
 
 use super::tls::{self, BadIdentity};
 use super::{Config, Credentials, Security, ServeError, default_audience};
@@ -185,6 +186,13 @@ impl Options {
             ));
         }
         Ok(Config { authority: settings, security, audience: self.audience })
+    }
+
+    /// Why callers would refuse the certificate today, if they would. [`Self::config`] finds any other fault.
+    pub fn certificate_problem(&self) -> Option<String> {
+        let Ok(Security::Tls(credentials)) = self.security() else { return None };
+        let identity = tls::Identity::new(&credentials.certificate_pem, &credentials.key_pem).ok()?;
+        identity.check_dates(UnixTime::now()).err()
     }
 
     fn security(&self) -> Result<Security, OptionError> {

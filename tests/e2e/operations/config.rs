@@ -53,6 +53,24 @@ fn errors_point_at_the_line() {
 }
 
 #[test]
+fn a_certificate_that_has_expired_is_a_warning() {
+    let (lab, key) = (Lab::new(), rcgen::KeyPair::generate().unwrap());
+    lab.write("etc/tls.key", key.serialize_pem());
+    lab.write("etc/gateway.pem", tenuo::SigningKey::generate().public_key().to_pem());
+    let config = "[middleware]\npolicy = 'trust-policy.json'\nallow_unsigned_policy = true\n\
+        tls_cert = 'tls.pem'\ntls_key = 'tls.key'\n\
+        openshell_jwt_public_key = 'gateway.pem'\nopenshell_gateway_id = 'openshell'";
+    let warnings = |last_year| {
+        let mut params = rcgen::CertificateParams::default();
+        params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+        lab.write("etc/tls.pem", params.self_signed(&key).unwrap().pem());
+        check(&lab, config).ok().stderr
+    };
+    assert!(warnings(2002).contains("expired at 2002-01-01"));
+    assert_eq!(warnings(4000), "");
+}
+
+#[test]
 fn an_error_does_not_quote_a_password() {
     for key in ["redis_ulr", "redis_cluster_urls"] {
         let ran =
