@@ -165,7 +165,9 @@ class Valkey(Case):
             with self.subTest(store):
                 other = self.replica(f"other-{count}", store)
                 time.sleep(1)
-                before, body = self.replica(f"moved-{count}"), self.approved(count)
+                # Dated ahead, so that it was not yet usable when the other store was made.
+                body = self.approved(count, at=int(time.time()) + 30)
+                before = self.replica(f"moved-{count}")
                 self.assertEqual(before.verdict(body), "allow")
                 before.stop()
                 again = self.replica(f"moved-{count}")
