@@ -176,6 +176,18 @@ class Valkey(Case):
                 for replica in (self.replica(f"moved-{count}", store), other):
                     self.assertEqual(replica.verdict(body), "verifier_failed")
 
+    def test_a_replica_that_reports_a_loss_again_holds_up_no_other(self):
+        """As one does that cannot save what it saw, or that returns after a long time."""
+        self.start(7000)
+        replica = self.replica("a")
+        self.replica("away").stop()
+        self.cli("-p 7000 flushall")
+        replica.wait_for("lost data")
+        time.sleep(1)
+        body = self.approved(at=int(time.time()) + 30)
+        self.replica("away")
+        self.assertEqual(replica.verdict(body), "allow")
+
     def test_an_older_snapshot_is_noticed_across_a_restart(self):
         server = self.start(7000)
         replica, body = self.replica("a"), self.call("echo", {})

@@ -26,8 +26,14 @@ local function lose(time)
 end
 
 if seen_id ~= '' and seen_id ~= id then
-  -- It was emptied, or the caller comes from another store, in which it may have spent until now.
-  lose(math.max(born, now))
+  lose(born)
+  -- It was emptied, or the caller comes from another store, in which it may have spent until now. That counts
+  -- only while it is news, or a replica that cannot save what it saw would keep all the others refusing.
+  local left = 'left:' .. seen_id
+  if seen_count > tonumber(redis.call('HGET', KEYS[1], left) or -1) then
+    redis.call('HSET', KEYS[1], left, ARGV[3])
+    lose(now)
+  end
 elseif seen_id == id and seen_count > count then
   -- It came back from an older snapshot, or a replica that lagged took over.
   count = seen_count

@@ -77,12 +77,19 @@ impl Valkey {
                 result => break result?,
             }
         }
-        store.leave_other_prefixes(state_dir, now).await?;
+        // Each key prefix is a store of its own, which this replica has left.
+        for path in seen_files(state_dir).filter(|path| *path != store.seen_path) {
+            store.ask(&statefile::read(&path)?.unwrap_or_default(), &[], now).await?;
+        }
         Ok(store)
     }
 
     pub async fn spend(&self, claims: &[Claim], now: i64) -> Result<Spending, ReplayError> {
         let seen = self.seen.lock().clone();
+        self.ask(&seen, claims, now).await
+    }
+
+    async fn ask(&self, seen: &Seen, claims: &[Claim], now: i64) -> Result<Spending, ReplayError> {
         let mut call = self.script.key(format!("{}store", self.namespace));
         call.arg(now).arg(&seen.id).arg(seen.count).arg(&*self.spare_id.lock());
         for claim in claims {
@@ -125,15 +132,6 @@ impl Valkey {
         Ok(script.key(record).arg(now).invoke_async(&mut self.connection.clone()).await?)
     }
 
-    /// Each key prefix is a store of its own, so one that this replica used before counts as lost.
-    async fn leave_other_prefixes(&self, state_dir: &Path, now: i64) -> Result<(), ReplayError> {
-        for path in seen_files(state_dir).filter(|path| *path != self.seen_path) {
-            self.note_loss(now).await?;
-            std::fs::remove_file(&path).map_err(statefile::write_error(&path))?;
-        }
-        Ok(())
-    }
-
     fn note(&self, store: Seen, lost: i64, now: i64) {
         let mut seen = self.seen.lock();
         if store.id != seen.id {
@@ -157,7 +155,9 @@ pub fn has_used_valkey(state_dir: &Path) -> bool {
 
 fn seen_files(state_dir: &Path) -> impl Iterator<Item = PathBuf> {
     let names = crate::sys::locate::names_in(state_dir);
-    names.filter(|name| name.starts_with(SEEN_PREFIX)).map(|name| state_dir.join(name))
+    names
+        .filter(|name| name.starts_with(SEEN_PREFIX) && name.ends_with(".json"))
+        .map(|name| state_dir.join(name))
 }
 
 fn new_id() -> String {
