@@ -71,7 +71,8 @@ pub fn run(args: Args) -> Outcome {
         if !report.ready {
             readiness = Err("nothing was changed; mend the checks above that did not pass")
                 .or_exit(super::preflight::status(&report));
-            if !args.dry_run {
+            // Only root sees what is there already.
+            if !args.dry_run || !nix::unistd::geteuid().is_root() {
                 return readiness;
             }
         }

@@ -124,8 +124,7 @@ impl Session {
         let proxy = &*self.proxy;
         let service = proxy.middlewares.0.get(&entry.middleware).ok_or("it is not registered")?;
         let described = service.described.get_or_try_init(|| service.describe(proxy)).await;
-        let Described { client, max_payload } =
-            described.inspect_err(|error| service.trouble.lock().report_any(Err(&**error)))?;
+        let Described { client, max_payload } = described.inspect_err(|error| service.note_failure(error))?;
         let body =
             request.body.gather(*max_payload, &proxy.room).await.map_err(|refusal| refusal.reason())?;
         let visible =
@@ -156,7 +155,9 @@ impl Session {
             body: body.ok_or_else(|| format!("the body is larger than its limit of {max_payload} bytes"))?,
             middleware_name: entry.middleware.clone(),
         };
-        let answer = client.clone().evaluate_http_request(service.signed(proxy, evaluation).await?).await;
+        let signed =
+            service.signed(proxy, evaluation).await.inspect_err(|error| service.note_failure(error))?;
+        let answer = client.clone().evaluate_http_request(signed).await;
         service.trouble.lock().report(&answer);
         Ok(answer?.into_inner())
     }
@@ -185,6 +186,10 @@ impl Service {
         }
         let limit = binding(Hook::HttpRequest).ok_or("it does not evaluate HTTP requests")?.max_payload_bytes;
         Ok(Described { client, max_payload: MAX_PAYLOAD_BYTES.min(limit as usize) })
+    }
+
+    fn note_failure(&self, error: &Failure) {
+        self.trouble.lock().report_any(Err(&**error));
     }
 
     /// Adds the extension token, which is never sent in the clear.
