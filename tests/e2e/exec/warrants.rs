@@ -108,7 +108,7 @@ fn no_credential_leaves_unless_the_middleware_allows() {
     };
     let (ping, call) = (r#""method":"ping""#, r#""method":"tools/call","params":{"name":"a"}"#);
     assert_has(post(ping), "middleware_failed");
-    sandbox.wait_for("the middleware tenuo/authorization is failing");
+    sandbox.wait_for("is failing: no answer from http://127.0.0.1:50051: Connection refused");
 
     let mut middleware = host.agent("serve --insecure-dev --policy trust.json").start();
     middleware.wait_for("listening");

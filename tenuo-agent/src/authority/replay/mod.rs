@@ -112,7 +112,7 @@ pub enum Spending {
 pub enum ReplayError {
     #[error(transparent)]
     State(#[from] StateError),
-    #[error("the replay store failed")]
+    #[error("the replay store failed; check that it runs, and its address and password")]
     Valkey(#[from] redis::RedisError),
     #[error("the replay store did not answer within a second")]
     Timeout,

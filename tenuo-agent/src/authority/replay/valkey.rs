@@ -142,7 +142,8 @@ impl Valkey {
         }
         if self.reported_loss.fetch_max(lost, Relaxed) < lost && now - lost < 3600 {
             tracing::error!(
-                "the replay store lost data at {}; refusing the proofs and approvals that it may have held",
+                "the replay store lost data at {}, or took another's place; single-use calls are refused for up to \
+                 90 seconds from then, and earlier approvals must be given again",
                 rfc3339(lost)
             );
         }

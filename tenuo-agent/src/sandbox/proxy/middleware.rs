@@ -124,7 +124,7 @@ impl Session {
         let proxy = &*self.proxy;
         let service = proxy.middlewares.0.get(&entry.middleware).ok_or("it is not registered")?;
         let described = service.described.get_or_try_init(|| service.describe(proxy)).await;
-        let Described { client, max_payload } = described.inspect_err(|error| service.note_failure(error))?;
+        let Described { client, max_payload } = described.inspect_err(|error| service.report(Err(error)))?;
         let body =
             request.body.gather(*max_payload, &proxy.room).await.map_err(|refusal| refusal.reason())?;
         let visible =
@@ -155,11 +155,9 @@ impl Session {
             body: body.ok_or_else(|| format!("the body is larger than its limit of {max_payload} bytes"))?,
             middleware_name: entry.middleware.clone(),
         };
-        let signed =
-            service.signed(proxy, evaluation).await.inspect_err(|error| service.note_failure(error))?;
-        let answer = client.clone().evaluate_http_request(signed).await;
-        service.trouble.lock().report(&answer);
-        Ok(answer?.into_inner())
+        let answer = service.evaluate(proxy, client.clone(), evaluation).await;
+        service.report(answer.as_ref().map(drop));
+        answer
     }
 }
 
@@ -175,7 +173,8 @@ impl Service {
         let mut client = SupervisorMiddlewareClient::new(endpoint.connect_lazy())
             .max_decoding_message_size(2 * MAX_PAYLOAD_BYTES);
         let hello = proto::MiddlewareDescribeRequest { gateway: Some(crate::middleware::peer_metadata()) };
-        let manifest = client.describe(self.signed(proxy, hello).await?).await?.into_inner();
+        let answer = client.describe(self.signed(proxy, hello).await?).await;
+        let manifest = answer.map_err(|status| self.explain(&status))?.into_inner();
         manifest.extension.as_ref().map_or(Ok(()), crate::middleware::negotiate)?;
         let binding = |hook| manifest.bindings.iter().find(|binding| binding.operation() == hook);
         if binding(Hook::HttpResponse).is_some() {
@@ -188,8 +187,30 @@ impl Service {
         Ok(Described { client, max_payload: MAX_PAYLOAD_BYTES.min(limit as usize) })
     }
 
-    fn note_failure(&self, error: &Failure) {
-        self.trouble.lock().report_any(Err(&**error));
+    async fn evaluate(
+        &self,
+        proxy: &Proxy,
+        mut client: SupervisorMiddlewareClient<Channel>,
+        evaluation: proto::HttpRequestEvaluation,
+    ) -> Result<proto::HttpRequestResult, Failure> {
+        let answer = client.evaluate_http_request(self.signed(proxy, evaluation).await?).await;
+        Ok(answer.map_err(|status| self.explain(&status))?.into_inner())
+    }
+
+    /// A status shows its causes as a dump, and the last of them says it all.
+    fn explain(&self, status: &tonic::Status) -> Failure {
+        let address = self.registration.url.origin().ascii_serialization();
+        match std::iter::successors(status.source(), |&error| error.source()).last() {
+            Some(cause) => {
+                format!("no answer from {address}: {cause}; start it, or check --middleware and --ca")
+            }
+            None => format!("{address} answered {:?}: {}", status.code(), status.message()),
+        }
+        .into()
+    }
+
+    fn report(&self, result: Result<(), &Failure>) {
+        self.trouble.lock().report_any(result.map_err(|error| &**error as _));
     }
 
     /// Adds the extension token, which is never sent in the clear.
