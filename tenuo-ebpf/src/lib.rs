@@ -16,11 +16,13 @@ mod rule;
 pub use attempt::*;
 pub use rule::*;
 
-/// Names the folder that holds the pins. It changes whenever a map's layout does.
+/// Names the folder that holds the pins. It changes with the layout, capacity or flags of any map but a cache.
 pub const LAYOUT: &str = "v1";
 
 /// The most sandboxes that one host can fence at once.
 pub const MAX_SANDBOXES: u32 = 2048;
+/// The most links that they can have between them.
+pub const MAX_LINKS: u32 = 4 * MAX_SANDBOXES;
 
 /// Values of `ingress_ifindex` that mark a test run of the link program.
 ///

@@ -53,7 +53,7 @@ fn filled<const K: usize, const V: usize>(
 ) {
     let mut map = open::<K, V>(lab, name);
     let key = |number: u64| std::array::from_fn::<_, K, _>(|at| number.to_le_bytes()[at % 8]);
-    let added = (FILLER..).take_while(|&number| map.insert(key(number), value(number), 0).is_ok()).count();
+    let added = (FILLER..).take_while(|&number| map.insert(&key(number), &value(number), 0).is_ok()).count();
     work();
     (FILLER..).take(added).for_each(|number| map.remove(&key(number)).unwrap());
 }

@@ -6,8 +6,9 @@ use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::path::PathBuf;
 
 use aya::maps::{HashMap, Map, MapData};
-use aya::programs::tc::{NlOptions, TcAttachOptions};
+use aya::programs::tc::{NlOptions, TcAttach};
 use aya::programs::{LinkOrder, SchedClassifier, TcAttachType, Xdp, XdpMode};
+use nix::net::if_::if_nametoindex;
 use tenuo_agent::sys::bpf;
 use tenuo_ebpf::Rule;
 
@@ -16,11 +17,11 @@ use crate::{Lab, Run};
 /// Puts a tc program that accepts every packet first on a link, until the result is dropped.
 pub fn accept_all_on(lab: &Lab, link: &str) -> SchedClassifier {
     let mut program = empty_tc_program(lab, 0);
-    let tcx = TcAttachOptions::TcxOrder(LinkOrder::first());
-    if program.attach_with_options(link, TcAttachType::Ingress, tcx).is_err() {
+    let (link, side) = (if_nametoindex(link).unwrap(), TcAttachType::Ingress);
+    if program.attach(link, TcAttach::Tcx { attach_type: side, order: LinkOrder::first() }).is_err() {
         let _ = aya::programs::tc::qdisc_add_clsact(link);
-        let classic = TcAttachOptions::Netlink(NlOptions { priority: 1, ..NlOptions::default() });
-        program.attach_with_options(link, TcAttachType::Ingress, classic).unwrap();
+        let options = NlOptions { priority: 1, ..NlOptions::default() };
+        program.attach(link, TcAttach::Netlink { parent: side.into(), options }).unwrap();
     }
     program
 }
@@ -37,7 +38,7 @@ pub fn xdp_on(lab: &Lab, link: &str) -> Xdp {
     const PASS: u64 = 2;
     let mut program =
         Xdp::from_pin(returning(lab, XDP, PASS), aya_obj::programs::XdpAttachType::Interface).unwrap();
-    program.attach(link, XdpMode::Skb).unwrap();
+    program.attach(if_nametoindex(link).unwrap(), XdpMode::Skb).unwrap();
     program
 }
 
@@ -60,7 +61,7 @@ pub fn weaken_rules(lab: &Lab) {
         let map = MapData::from_pin(lab.pin_dir().join("v1/maps").join(name)).unwrap();
         let mut map = HashMap::<_, u64, Rule>::try_from(Map::HashMap(map)).unwrap();
         for (key, rule) in map.iter().flatten().collect::<Vec<_>>() {
-            map.insert(key, Rule { flags: rule.flags | Rule::AUDIT, ..rule }, 0).unwrap();
+            map.insert(&key, &Rule { flags: rule.flags | Rule::AUDIT, ..rule }, 0).unwrap();
         }
     }
 }

@@ -14,8 +14,11 @@ pub fn probe() -> PathBuf {
     built("probe")
 }
 
+/// Cargo puts programs in a folder above tests, benchmarks and examples, at a depth that it does not promise.
 fn built(name: &str) -> PathBuf {
-    existing(std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name))
+    let this = std::env::current_exe().unwrap();
+    let found = this.ancestors().map(|dir| dir.join(name)).find(|path| path.is_file());
+    found.unwrap_or_else(|| panic!("{name} is not built; run the tests with `cargo xtask test`"))
 }
 
 /// A path in the repository.

@@ -1,16 +1,16 @@
 //! `cargo xtask build-ebpf`: rebuilds the committed eBPF object with stable Rust.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
 use crate::{host, tools};
 
 const OBJECT: &str = "tenuo-agent/src/fence/programs.o";
 /// The object's bytes depend on both.
-const RUST: &str = "1.95.0";
-const LINKER: &str = "bpf-linker@0.10.4";
+const RUST: &str = "1.100.1";
+const LINKER: &str = "bpf-linker@0.13.0";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,13 +47,14 @@ fn without_crate_hash(sh: &Shell, object: &[u8]) -> Result<Vec<u8>> {
 }
 
 fn cargo<'a>(sh: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
-    let linker = tools::cached(sh, "bpf-linker", LINKER, |dir| {
-        Ok(cmd!(sh, "cargo install {LINKER} --locked --debug --root {dir}").env("RUSTFLAGS", "").run()?)
-    })?;
-    let library = standard_library(sh)?;
+    let sysroot = PathBuf::from(cmd!(sh, "rustc --print sysroot").quiet().read()?);
+    let library = sysroot.join("lib/rustlib/src/rust/library");
+    if !library.exists() {
+        cmd!(sh, "rustup component add rust-src").run()?;
+    }
     let cargo_home = sh.var("CARGO_HOME").or_else(|_| sh.var("HOME").map(|home| home + "/.cargo"))?;
     let flags = [
-        format!("-Clinker={}", linker.join("bin/bpf-linker").display()),
+        format!("-Clinker={}", linker(sh, &sysroot)?.display()),
         "-Ctarget-cpu=v3".into(),
         format!("--remap-path-prefix={}=/src", sh.current_dir().display()),
         format!("--remap-path-prefix={cargo_home}=/cargo"),
@@ -63,18 +64,22 @@ fn cargo<'a>(sh: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
         .args(["--target", "bpfel-unknown-none", "--target-dir", "target/ebpf-build", "-Zbuild-std=core"])
         // The BPF target has no prebuilt `core`, and building it is not stable yet.
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", library)
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     Ok(command)
 }
 
-/// The standard library's source: rustup's component, or conda-forge's where rustup cannot get it.
-fn standard_library(sh: &Shell) -> Result<PathBuf> {
-    const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    let from_rustup = PathBuf::from(cmd!(sh, "rustc --print sysroot").quiet().read()?).join(LIBRARY);
-    let add = cmd!(sh, "rustup component add rust-src").quiet().ignore_stderr();
-    if from_rustup.exists() || (!sh.path_exists("target/tools/rust-src") && add.run().is_ok()) {
-        return Ok(from_rustup);
-    }
-    Ok(tools::conda(sh, "rust-src", &["--no-deps", &format!("rust-src={RUST}")])?.join(LIBRARY))
+/// The linker reads the compiler's bitcode, so it is built on the compiler's own LLVM, under the name that it expects.
+fn linker(sh: &Shell, sysroot: &Path) -> Result<PathBuf> {
+    let llvm = sh.read_dir(sysroot.join("lib"))?.into_iter().find(|file| {
+        file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libLLVM.so."))
+    });
+    let llvm = llvm.with_context(|| format!("{} has no LLVM: use rustup's Rust", sysroot.display()))?;
+    let dir = tools::cached(sh, "bpf-linker", &format!("{LINKER} {}", llvm.display()), |dir| {
+        let libraries = sh.create_dir(dir.join("lib"))?;
+        cmd!(sh, "ln --symbolic {llvm} {libraries}").run()?;
+        cmd!(sh, "ln --symbolic {llvm} {libraries}/libLLVM.so").run()?;
+        let install = cmd!(sh, "cargo install {LINKER} --locked --debug --root {dir}");
+        Ok(install.env("RUSTFLAGS", "").env("LLVM_PREFIX", dir).run()?)
+    })?;
+    Ok(dir.join("bin/bpf-linker"))
 }

@@ -33,7 +33,7 @@ pub fn install(sh: &Shell, full: bool) -> Result<()> {
         conda(sh, "kubernetes", KUBERNETES)?;
         host::need(sh, &[("nft", "nftables"), ("openssl", "openssl")])?;
         host::need(sh, &[("chromium", "chromium")])?;
-        conda(sh, "javascript", &["deno=2.8.0", "nodejs=24"])?;
+        conda(sh, "javascript", &["deno=2.8.0", "nodejs=26"])?;
         crate::debian::root(sh, "prometheus", &["prometheus"])?;
         conda(sh, "podman", &["podman=5.8.2"])?;
         docker(sh)?;

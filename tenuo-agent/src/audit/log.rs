@@ -234,12 +234,12 @@ impl Log {
         let path = self.dir.join(format!("{stream}.jsonl"));
         let mut file = OpenOptions::new().read(true).append(true).create(true).mode(0o640).open(&path)?;
         let size = file.metadata()?.len();
-        let mut last = [b'\n'];
+        let mut last = *b"\n";
         if size > 0 {
             file.read_exact_at(&mut last, size - 1)?;
         }
         // A crash may have left half a line, which must not spoil the next.
-        let start: &[u8] = if last == [b'\n'] { b"" } else { b"\n" };
+        let start: &[u8] = if last == *b"\n" { b"" } else { b"\n" };
         if let Err(error) = file.write_all(start).and_then(|()| file.write_all(lines)) {
             file.set_len(size)?;
             return Err(error);

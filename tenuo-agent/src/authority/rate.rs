@@ -33,7 +33,7 @@ impl Rate {
         let now = at.saturating_duration_since(self.epoch).as_nanos() as u64;
         let next =
             |paid: u64| Some(paid.max(now) + self.cost).filter(|next| next - now <= BURST.as_nanos() as u64);
-        self.cost == 0 || meter.0.fetch_update(Relaxed, Relaxed, next).is_ok()
+        self.cost == 0 || meter.0.try_update(Relaxed, Relaxed, next).is_ok()
     }
 
     /// Whether the sandbox has all but used its burst up. It then stays so for as long as it floods.

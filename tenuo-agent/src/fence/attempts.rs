@@ -73,7 +73,7 @@ impl Fences {
             close(epoch, true)?;
         }
         let next = Epoch { number: epoch + 1, shared_entries: 0 };
-        self.maps.epoch.lock().set(0, next, 0).context(|| "start an epoch")?;
+        self.maps.epoch.lock().set(0, &next, 0).context(|| "start an epoch")?;
         close(next.number, false)?;
 
         let _lock = lock(&self.dir)?;

@@ -6,16 +6,16 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use rtnetlink::RouteMessageBuilder;
 use rtnetlink::packet_core::{
-    DecodeError, NetlinkDeserializable, NetlinkHeader, NlasIterator, Parseable, ParseableParametrized,
+    DecodeError, NetlinkDeserializable, NetlinkHeader, NlasIterator, ParseableParametrized,
 };
 use rtnetlink::packet_route::RouteNetlinkMessage::{
     GetAddress, GetLink, GetNsId, GetRoute, NewNsId, NewRoute,
 };
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeader, AddressMessage, AddressScope};
 use rtnetlink::packet_route::link::{
-    InfoKind, LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkInfo, LinkMessage, LinkXdp,
+    InfoKind, LinkAttribute, LinkExtMask, LinkFlags, LinkHeader, LinkInfo, LinkMessage, LinkXdp,
 };
-use rtnetlink::packet_route::nsid::{NsidAttribute, NsidMessage};
+use rtnetlink::packet_route::nsid::{NsIdAttribute, NsIdMessage};
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteVia};
 
 use super::record::Allowed;
@@ -53,7 +53,7 @@ pub enum Reach {
 /// Every link but loopback.
 pub fn all(netns: &NetNs) -> io::Result<Vec<Link>> {
     let mut query = LinkMessage::default();
-    query.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+    query.attributes.push(LinkAttribute::ExtMask(LinkExtMask::SkipStats));
     let mut links: Vec<Link> = Netlink::open(netns)?.list(GetLink(query))?;
     links.retain(|link| !link.is_loopback);
     Ok(links)
@@ -68,17 +68,14 @@ pub fn one(netns: &NetNs, index: u32) -> io::Result<Link> {
 /// Decodes only what is needed. A sandbox chooses its links' names and aliases, which need not be UTF-8,
 /// and no link may go unseen for that.
 impl NetlinkDeserializable for Link {
-    type Error = DecodeError;
-
     fn deserialize(_: &NetlinkHeader, payload: &[u8]) -> Result<Self, DecodeError> {
         use libc::{IFLA_IFNAME, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, IFLA_STATS64, IFLA_XDP};
         let LinkHeader { index, flags, interface_family, .. } = LinkHeader::parse(payload)?;
         let (mut name, mut has_xdp, mut received) = Default::default();
         let (mut kind, mut nsid, mut peer) = (None, None, index);
-        for attribute in NlasIterator::new(&payload[size_of::<libc::ifinfomsg>()..]) {
-            let attribute = attribute?;
+        for attribute in NlasIterator::new(&payload[size_of::<libc::ifinfomsg>()..])? {
             let decode = || LinkAttribute::parse_with_param(&attribute, interface_family);
-            let decoded = match attribute.kind() {
+            let decoded = match attribute.kind_bare() {
                 IFLA_IFNAME => {
                     name = String::from_utf8_lossy(attribute.value()).trim_end_matches('\0').into();
                     continue;
@@ -136,10 +133,10 @@ pub fn with_nsid(
 ) -> io::Result<Option<NetNs>> {
     let netlink = Netlink::open(netns)?;
     Ok(candidates.find(|candidate| {
-        let mut query = NsidMessage::default();
-        query.attributes.push(NsidAttribute::Fd(candidate.as_fd().as_raw_fd().cast_unsigned()));
+        let mut query = NsIdMessage::default();
+        query.attributes.push(NsIdAttribute::Fd(candidate.as_fd().as_raw_fd().cast_unsigned()));
         let answer = netlink.get(GetNsId(query));
-        matches!(answer, Ok(NewNsId(answer)) if answer.attributes.contains(&NsidAttribute::Id(nsid)))
+        matches!(answer, Ok(NewNsId(answer)) if answer.attributes.contains(&NsIdAttribute::Id(nsid)))
     }))
 }
 
@@ -169,12 +166,10 @@ struct Address {
 
 /// Its label is the sandbox's to choose too.
 impl NetlinkDeserializable for Address {
-    type Error = DecodeError;
-
     fn deserialize(_: &NetlinkHeader, payload: &[u8]) -> Result<Self, DecodeError> {
         let mut address = Self { header: AddressHeader::parse(payload)?, ip: None };
-        for attribute in NlasIterator::new(&payload[size_of::<libc::ifaddrmsg>()..]) {
-            match AddressAttribute::parse(&attribute?) {
+        for attribute in NlasIterator::new(&payload[size_of::<libc::ifaddrmsg>()..])? {
+            match AddressAttribute::parse_with_param(&attribute, address.header.family) {
                 Ok(AddressAttribute::Local(ip)) => address.ip = Some(ip),
                 // On a point-to-point link this is the other end's.
                 Ok(AddressAttribute::Address(ip)) => address.ip = address.ip.or(Some(ip)),
@@ -187,7 +182,7 @@ impl NetlinkDeserializable for Address {
 
 fn route(netlink: &Netlink, to: IpAddr) -> Option<(u32, Option<IpAddr>)> {
     let bits = if to.is_ipv4() { 32 } else { 128 };
-    let query = RouteMessageBuilder::<IpAddr>::new().destination_prefix(to, bits).ok()?.build();
+    let query = RouteMessageBuilder::<IpAddr>::new().destination_prefix(to, bits).build();
     let Ok(NewRoute(route)) = netlink.get(GetRoute(query)) else { return None };
     let (mut link, mut gateway) = (None, None);
     for attribute in route.attributes {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use aya::Pod;
 use aya::maps::{Array, HashMap, Map, MapData, MapError};
 use parking_lot::Mutex;
-use tenuo_ebpf::{Attempt, AttemptKey, Counters, Epoch, MAX_ENTRIES, MAX_SANDBOXES, Rule};
+use tenuo_ebpf::{Attempt, AttemptKey, Counters, Epoch, MAX_ENTRIES, MAX_LINKS, MAX_SANDBOXES, Rule};
 
 use super::error::{Context, Error, Result, os_error};
 use super::make_dir;
@@ -36,7 +36,7 @@ impl Maps {
         let epoch = pins.open("EPOCH", |path| Ok(Array::<_, Epoch>::create(1, 0)?.pin(path)?))?;
         Ok(Self {
             rules: pins.table("RULES", MAX_SANDBOXES)?,
-            links: pins.table("LINKS", 4 * MAX_SANDBOXES)?,
+            links: pins.table("LINKS", MAX_LINKS)?,
             counters: pins.table("COUNTERS", MAX_SANDBOXES)?,
             attempts: pins.table("ATTEMPTS", MAX_ENTRIES)?,
             records: Records(pins.table("RECORDS", MAX_SANDBOXES)?),

@@ -106,15 +106,8 @@ fn names() -> impl Iterator<Item = &'static str> {
 }
 
 fn load(object: &[u8], maps: &Path, dir: &Path) -> Result<()> {
-    // Each reads all of the kernel's BTF.
-    let (offsets, mut loader) = std::thread::scope(|scope| {
-        let offsets = scope.spawn(btf::offsets);
-        let loader = EbpfLoader::new();
-        (offsets.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), loader)
-    });
-    let offsets = offsets?;
-    let mut ebpf = loader
-        .btf(None)
+    let offsets = btf::offsets()?;
+    let mut ebpf = EbpfLoader::new()
         .default_map_pin_directory(maps)
         .override_global("OFFSETS", &offsets, true)
         .verifier_log_level(VerifierLogLevel::DEBUG)

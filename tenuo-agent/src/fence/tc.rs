@@ -3,9 +3,9 @@
 use std::io;
 use std::path::Path;
 
-use aya::programs::tc::{NlOptions, TcAttachOptions, TcHandle, qdisc_add_clsact};
+use aya::programs::tc::{NlOptions, SchedClassifierLink, TcAttach, TcHandle, qdisc_add_clsact};
 use aya::programs::{Link, LinkOrder, SchedClassifier, TcAttachType, TestRun, TestRunOptions};
-use rtnetlink::packet_route::RouteNetlinkMessage::{GetTrafficFilter, NewTrafficFilter};
+use rtnetlink::packet_route::RouteNetlinkMessage::{GetFilter, NewFilter};
 use rtnetlink::packet_route::tc::{self, TcAttribute, TcFilterBpfOption, TcMessage, TcOption};
 use serde::{Deserialize, Serialize};
 use tenuo_ebpf::{TC_NEXT, test_run};
@@ -59,17 +59,17 @@ impl HostEnd<'_> {
     pub fn attach(self, kind: TcKind, program_pin: &Path, link_pin: &Path) -> Result<()> {
         let action = || format!("attach {PROGRAM} to the host end of a link");
         let mut program = SchedClassifier::from_pin(program_pin).context(action)?;
-        let name = self.name().context(action)?;
         let old = if kind == TcKind::Clsact { self.our_filters().context(action)? } else { Vec::new() };
         let attach = || {
-            let options = if kind == TcKind::Tcx {
-                TcAttachOptions::TcxOrder(LinkOrder::first())
+            let place = if kind == TcKind::Tcx {
+                TcAttach::Tcx { attach_type: TcAttachType::Ingress, order: LinkOrder::first() }
             } else {
                 // It fails if the link has one already. Any other failure recurs below.
-                let _ = qdisc_add_clsact(&name);
-                TcAttachOptions::Netlink(NlOptions { priority: FIRST_PRIORITY, ..NlOptions::default() })
+                let _ = qdisc_add_clsact(self.index);
+                let options = NlOptions { priority: FIRST_PRIORITY, ..NlOptions::default() };
+                TcAttach::Netlink { parent: TcAttachType::Ingress.into(), options }
             };
-            let link = program.attach_with_options(&name, TcAttachType::Ingress, options)?;
+            let link = program.attach(self.index, place)?;
             program.take_link(link)
         };
         let link = self.netns.visit(attach).context(action)?.context(action)?;
@@ -145,10 +145,10 @@ impl HostEnd<'_> {
 
     fn filters(self) -> io::Result<Vec<Filter>> {
         let mut query = TcMessage::with_index(self.index.cast_signed());
-        query.header.parent = tc::TcHandle { major: 0xffff, minor: tc::TcHandle::MIN_INGRESS };
-        let messages = Netlink::open(self.netns)?.list(GetTrafficFilter(query))?;
+        query.header.parent = tc::TcHandle::new(0xffff, tc::TcHandle::MIN_INGRESS);
+        let messages = Netlink::open(self.netns)?.list(GetFilter(query))?;
         let filters = messages.into_iter().filter_map(|message| {
-            let NewTrafficFilter(message) = message else { return None };
+            let NewFilter(message) = message else { return None };
             let (priority, handle) = ((message.header.info >> 16) as u16, message.header.handle.into());
             let mut filter = Filter { priority, handle, program: 0, is_ours: false };
             for attribute in message.attributes {
@@ -170,10 +170,9 @@ impl HostEnd<'_> {
     fn delete_filters(self, filters: &[Filter]) -> Result<()> {
         let action = || "detach a classic tc filter";
         for filter in filters {
-            let name = self.name().context(action)?;
             let delete = || {
-                let (handle, side) = (TcHandle::from(filter.handle), TcAttachType::Ingress);
-                aya::programs::tc::SchedClassifierLink::attached(&name, side, filter.priority, handle, None)
+                let (handle, parent) = (TcHandle::from(filter.handle), TcAttachType::Ingress.into());
+                SchedClassifierLink::attached(self.index, parent, filter.priority, handle, None)
                     .context(action)?
                     .detach()
                     .context(action)

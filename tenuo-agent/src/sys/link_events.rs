@@ -3,8 +3,7 @@
 use std::io;
 
 use futures_util::FutureExt;
-use rtnetlink::sys::protocols::NETLINK_ROUTE;
-use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, SocketAddr, TokioSocket};
+use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, Socket, SocketAddr, TokioSocket};
 
 use super::netns::NetNs;
 
@@ -14,9 +13,9 @@ pub struct LinkEvents(TokioSocket);
 impl LinkEvents {
     /// It needs a tokio runtime.
     pub fn subscribe(netns: &NetNs) -> io::Result<Self> {
-        let mut socket = netns.visit(|| TokioSocket::new(NETLINK_ROUTE))??;
-        socket.socket_mut().bind(&SocketAddr::new(0, libc::RTMGRP_LINK.cast_unsigned()))?;
-        Ok(Self(socket))
+        let socket = netns.visit(|| Socket::new(libc::NETLINK_ROUTE))??;
+        socket.bind(&SocketAddr::new(0, libc::RTMGRP_LINK.cast_unsigned()))?;
+        TokioSocket::from_socket(socket).map(Self)
     }
 
     /// Waits for a notice, and discards those that have piled up.

@@ -4,12 +4,11 @@ use std::io;
 use std::net::Ipv4Addr;
 
 use rtnetlink::packet_core::{
-    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NetlinkDeserializable, NetlinkMessage,
-    NetlinkPayload,
+    Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST, NetlinkDeserializable,
+    NetlinkMessage, NetlinkPayload,
 };
 use rtnetlink::packet_route::RouteNetlinkMessage as Route;
 use rtnetlink::sys::Socket;
-use rtnetlink::sys::protocols::NETLINK_ROUTE;
 use rtnetlink::{AddressMessageBuilder, LinkUnspec};
 
 use super::netns::NetNs;
@@ -18,7 +17,7 @@ pub struct Netlink(Socket);
 
 impl Netlink {
     pub fn open(netns: &NetNs) -> io::Result<Self> {
-        Ok(Self(netns.visit(|| Socket::new(NETLINK_ROUTE))??))
+        Ok(Self(netns.visit(|| Socket::new(libc::NETLINK_ROUTE))??))
     }
 
     /// Asks for one thing.
@@ -37,20 +36,19 @@ impl Netlink {
     }
 
     pub fn bring_up(&self, link: u32) -> io::Result<()> {
-        self.change(Route::SetLink(LinkUnspec::new_with_index(link).up().build()))
+        self.change(Route::SetLink(LinkUnspec::new_with_ifindex(link).up().build()))
     }
 
     pub fn add_address(&self, link: u32, address: Ipv4Addr, prefix: u8) -> io::Result<()> {
-        let address = AddressMessageBuilder::<Ipv4Addr>::new().index(link).address(address, prefix);
+        let address = AddressMessageBuilder::<Ipv4Addr>::new().ifindex(link).address(address, prefix);
         self.change(Route::NewAddress(address.build()))
     }
 
     fn ask<T: NetlinkDeserializable>(&self, request: Route, flags: u16) -> io::Result<Vec<T>> {
         let mut request = NetlinkMessage::from(request);
         request.header.flags = NLM_F_REQUEST | flags;
-        request.finalize();
-        let mut bytes = vec![0; request.buffer_len()];
-        request.serialize(&mut bytes);
+        let mut bytes = Vec::new();
+        request.emit(&mut bytes).map_err(io::Error::other)?;
         self.0.send(&bytes, 0)?;
 
         let mut answers = Vec::new();
@@ -64,9 +62,9 @@ impl Netlink {
                 match message.payload {
                     NetlinkPayload::InnerMessage(answer) if flags == NLM_F_DUMP => answers.push(answer),
                     NetlinkPayload::InnerMessage(answer) => return Ok(vec![answer]),
-                    NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
-                    NetlinkPayload::Done(done) if done.code < 0 => {
-                        return Err(io::Error::from_raw_os_error(-done.code));
+                    NetlinkPayload::Error(error) if !error.is_ack() => return Err(error.to_io()),
+                    NetlinkPayload::Done(done) if let Some(code @ ..0) = done.code => {
+                        return Err(io::Error::from_raw_os_error(-code));
                     }
                     _ => return Ok(answers),
                 }

@@ -14,6 +14,7 @@ mod process;
 mod record;
 mod skb;
 
+use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, bpf_sock_tuple};
 use aya_ebpf::helpers::generated::{
     bpf_get_netns_cookie, bpf_get_socket_cookie, bpf_set_retval, bpf_sk_lookup_tcp, bpf_sk_release,
@@ -34,8 +35,8 @@ const LOOPBACK_INDEX: u32 = 1;
 
 /// The boundary: ingress of the host end of each of a sandbox's links.
 #[classifier]
-pub fn tenuo_link(ctx: TcContext) -> i32 {
-    let skb = Skb::new(ctx.skb.skb);
+fn tenuo_link(ctx: TcContext) -> i32 {
+    let skb = Skb::new(ctx.as_ptr().cast());
     let (key, origin) = (skb.device(), skb.ingress_index());
     if origin == test_run::IDENTIFY {
         skb.answer(key);
@@ -59,8 +60,8 @@ pub fn tenuo_link(ctx: TcContext) -> i32 {
 
 /// Covers links whose host end is not fenced yet, and fails the sender's call where it can.
 #[cgroup_skb(egress)]
-pub fn tenuo_egress(ctx: SkBuffContext) -> i32 {
-    let skb = Skb::new(ctx.skb.skb);
+fn tenuo_egress(ctx: SkBuffContext) -> i32 {
+    let skb = Skb::new(ctx.as_ptr().cast());
     let link = skb.index();
     if link == LOOPBACK_INDEX {
         return ALLOW;
@@ -87,7 +88,7 @@ fn on_other_link(verdict: Verdict) -> Verdict {
 
 /// Notes who made a socket, so that its packets can be traced to a process.
 #[cgroup_sock(sock_create)]
-pub fn tenuo_socket(ctx: SockContext) -> i32 {
+fn tenuo_socket(ctx: SockContext) -> i32 {
     // SAFETY: the helpers take this program's context.
     let (namespace, socket) = unsafe { (bpf_get_netns_cookie(ctx.sock.cast()), ctx.sock.cast()) };
     if lookup(&RULES, &namespace).is_some() {
@@ -98,22 +99,22 @@ pub fn tenuo_socket(ctx: SockContext) -> i32 {
 }
 
 #[cgroup_sock_addr(connect4)]
-pub fn tenuo_connect4(ctx: SockAddrContext) -> i32 {
+fn tenuo_connect4(ctx: SockAddrContext) -> i32 {
     call(&ctx, Hook::Connect, destination_v4(&ctx))
 }
 
 #[cgroup_sock_addr(connect6)]
-pub fn tenuo_connect6(ctx: SockAddrContext) -> i32 {
+fn tenuo_connect6(ctx: SockAddrContext) -> i32 {
     call(&ctx, Hook::Connect, destination_v6(&ctx))
 }
 
 #[cgroup_sock_addr(sendmsg4)]
-pub fn tenuo_send4(ctx: SockAddrContext) -> i32 {
+fn tenuo_send4(ctx: SockAddrContext) -> i32 {
     call(&ctx, Hook::Send, destination_v4(&ctx))
 }
 
 #[cgroup_sock_addr(sendmsg6)]
-pub fn tenuo_send6(ctx: SockAddrContext) -> i32 {
+fn tenuo_send6(ctx: SockAddrContext) -> i32 {
     call(&ctx, Hook::Send, destination_v6(&ctx))
 }
 

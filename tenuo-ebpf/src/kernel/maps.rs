@@ -1,36 +1,37 @@
 //! The maps, and reading the kernel's own structures.
 
+use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::helpers::bpf_probe_read_kernel;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LruHashMap};
-use tenuo_ebpf::{Attempt, AttemptKey, Counters, Epoch, Names, Offsets, Rule};
+use tenuo_ebpf::{
+    Attempt, AttemptKey, Counters, Epoch, MAX_ENTRIES, MAX_LINKS, MAX_SANDBOXES, Names, Offsets, Rule,
+};
 
 use crate::process::{Owner, Thread};
 
-/// The loader makes these maps before it loads any program, and chooses their capacity.
-const BY_LOADER: u32 = 0;
 /// How many of the latest sockets can be traced to their process.
 const SOCKETS: u32 = 4096;
 
 /// A sandbox's rule, by the cookie of its network namespace.
 #[map]
-pub static RULES: HashMap<u64, Rule> = HashMap::pinned(BY_LOADER, 0);
+pub static RULES: HashMap<u64, Rule> = HashMap::pinned(MAX_SANDBOXES, BPF_F_NO_PREALLOC);
 
 /// A link's rule, by the address of its host end's `net_device`.
 ///
 /// Link indexes repeat across namespaces; addresses do not. An address can be used again once its link
 /// is gone, but the program runs on a link only after the loader has written that link's entry.
 #[map]
-pub static LINKS: HashMap<u64, Rule> = HashMap::pinned(BY_LOADER, 0);
+pub static LINKS: HashMap<u64, Rule> = HashMap::pinned(MAX_LINKS, BPF_F_NO_PREALLOC);
 
 #[map]
-pub static COUNTERS: HashMap<u64, Counters> = HashMap::pinned(BY_LOADER, 0);
+pub static COUNTERS: HashMap<u64, Counters> = HashMap::pinned(MAX_SANDBOXES, BPF_F_NO_PREALLOC);
 
 #[map]
-pub static ATTEMPTS: HashMap<AttemptKey, Attempt> = HashMap::pinned(BY_LOADER, 0);
+pub static ATTEMPTS: HashMap<AttemptKey, Attempt> = HashMap::pinned(MAX_ENTRIES, BPF_F_NO_PREALLOC);
 
 #[map]
-pub static EPOCH: Array<Epoch> = Array::pinned(BY_LOADER, 0);
+pub static EPOCH: Array<Epoch> = Array::pinned(1, 0);
 
 /// The process behind a socket, by the socket's cookie.
 #[map]

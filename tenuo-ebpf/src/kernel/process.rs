@@ -30,7 +30,6 @@ static BLANK: Names = Names::EMPTY;
 
 /// Reading a path costs far more than the rest, so it is done once for each thread.
 #[inline(always)]
-#[expect(clippy::needless_borrows_for_generic_args, reason = "each copy of the key would take scarce stack")]
 pub fn note_owner(socket: u64, namespace: u64, counted: bool) {
     let (started_ns, execs) = (field(task(), offset!(task_start)), field(task(), offset!(task_execs)));
     let thread = Thread { actor: actor(), started_ns, execs };
@@ -43,7 +42,7 @@ pub fn note_owner(socket: u64, namespace: u64, counted: bool) {
         read_names(unsafe { &mut *names });
     }
     // Without an entry the socket's packets are still counted, as those of no known process.
-    let _ = OWNERS.insert(socket, &owner, 0);
+    let _ = OWNERS.insert(&socket, &owner, 0);
 }
 
 #[inline(always)]

@@ -46,7 +46,7 @@ fn by_caller(rule: &Rule, flow: &Flow) {
 #[inline(never)]
 fn by_socket(rule: &Rule, flow: &Flow, socket: u64) {
     // SAFETY: the entry stays allocated while the program runs, and is only read.
-    let Some(owner) = (unsafe { OWNERS.get(socket) }) else {
+    let Some(owner) = (unsafe { OWNERS.get(&socket) }) else {
         count(rule, flow, &Actor::default());
         return;
     };
@@ -64,12 +64,11 @@ fn by_socket(rule: &Rule, flow: &Flow, socket: u64) {
 
 /// Counts one denial, or housekeeping if `flow` has no reason. Gives a new entry's names to fill in.
 #[inline(never)]
-#[expect(clippy::needless_borrows_for_generic_args, reason = "each copy of the key would take scarce stack")]
 fn count(rule: &Rule, flow: &Flow, actor: &Actor) -> Option<&'static mut Names> {
     // SAFETY: entries stay allocated while the program runs. Other CPUs share them: totals change
     // atomically, and a race on the other fields only moves a quota or a time by a little.
     let (counters, epoch, now) = unsafe {
-        (&mut *COUNTERS.get_ptr_mut(rule.sandbox)?, &mut *EPOCH.get_ptr_mut(0)?, bpf_ktime_get_boot_ns())
+        (&mut *COUNTERS.get_ptr_mut(&rule.sandbox)?, &mut *EPOCH.get_ptr_mut(0)?, bpf_ktime_get_boot_ns())
     };
     if flow.reason == 0 {
         increment(&mut counters.housekeeping);

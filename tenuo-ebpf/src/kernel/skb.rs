@@ -35,7 +35,7 @@ impl Skb {
     #[inline(always)]
     pub fn namespace(&self) -> u64 {
         // SAFETY: the entry stays allocated while the program runs, and is only read.
-        match unsafe { OWNERS.get(self.socket()) } {
+        match unsafe { OWNERS.get(&self.socket()) } {
             // A socket sends only on the links of its own namespace, and this takes a third of the time.
             Some(owner) => owner.namespace,
             None => field(field(self.device(), offset!(dev_net)), offset!(net_cookie)),

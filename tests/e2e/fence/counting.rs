@@ -65,7 +65,7 @@ fn a_reader_that_dies_part_way_neither_loses_nor_repeats() {
     let mut attempts = attempts_map(&lab);
     let undeleted: Vec<_> = attempts.iter().map(Result::unwrap).collect();
     assert_eq!((undeleted.len(), counted(&lab, "box")), (2, 10));
-    undeleted.iter().for_each(|(key, value)| attempts.insert(key, value, 0).unwrap());
+    undeleted.iter().for_each(|(key, value)| attempts.insert(key, &value, 0).unwrap());
     assert_eq!(counted(&lab, "box"), 10);
 }
 
@@ -84,7 +84,7 @@ fn entries_that_are_deleted_during_a_reading_make_no_attempt_count_twice() {
         scope.spawn(|| {
             let keys = Vec::from_iter((0..50).map(|sandbox| AttemptKey { sandbox, epoch: u64::MAX, ..key }));
             while !is_over.load(Relaxed) {
-                keys.iter().for_each(|key| attempts.insert(key, value, 0).unwrap());
+                keys.iter().for_each(|key| attempts.insert(key, &value, 0).unwrap());
                 keys.iter().for_each(|key| attempts.remove(key).unwrap());
             }
         });

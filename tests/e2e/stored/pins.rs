@@ -69,10 +69,10 @@ impl Pinned {
         let data = MapData::from_pin(path).unwrap();
         if self.is(MapType::Array) {
             let mut array = Array::<_, [u8; V]>::try_from(Map::Array(data)).unwrap();
-            (0..).zip(&self.entries).for_each(|(at, (_, value))| array.set(at, bytes(value), 0).unwrap());
+            (0..).zip(&self.entries).for_each(|(at, (_, value))| array.set(at, &bytes(value), 0).unwrap());
         } else {
             let mut table = HashMap::<_, [u8; K], [u8; V]>::try_from(Map::HashMap(data)).unwrap();
-            self.entries.iter().for_each(|(key, value)| table.insert(bytes(key), bytes(value), 0).unwrap());
+            self.entries.iter().for_each(|(key, value)| table.insert(&bytes(key), &bytes(value), 0).unwrap());
         }
     }
 }

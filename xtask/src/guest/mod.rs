@@ -87,13 +87,13 @@ impl Image {
         words: &[&str],
     ) -> Result<Self> {
         let image = Self::new(sh, kernel, "guest", &["busybox-static", "dash", "iproute2"])?;
-        let tests = sh.create_dir(image.root().join("tests/deps"))?.with_file_name("");
+        let tests = sh.create_dir(image.root().join("tests"))?;
         let probe = built.agent.with_file_name("probe");
-        for (from, to) in [(&*built.agent, "tenuo-agent"), (&probe, "probe"), (program, "deps/program")] {
+        for (from, to) in [(&*built.agent, "tenuo-agent"), (&probe, "probe"), (program, "program")] {
             cmd!(sh, "strip {from} -o {tests}/{to}").quiet().run()?;
         }
         let quoted: Vec<_> = words.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
-        sh.write_file(tests.join("run"), format!("exec /tests/deps/program {}\n", quoted.join(" ")))?;
+        sh.write_file(tests.join("run"), format!("exec /tests/program {}\n", quoted.join(" ")))?;
         Ok(image)
     }
 

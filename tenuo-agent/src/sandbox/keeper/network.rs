@@ -34,15 +34,16 @@ pub(super) fn connect(supervisor: &NetNs, workload: &NetNs) -> io::Result<()> {
     supervisor.visit(quiet_ipv6)??;
     workload.visit(quiet_ipv6)??;
     let peer =
-        LinkUnspec::new_with_name("eth0").index(WORKLOAD_END).setns_by_fd(workload.as_fd().as_raw_fd());
-    let veth = LinkVeth::new("veth-h", "eth0").set_info_data(InfoData::Veth(InfoVeth::Peer(peer.build())));
+        LinkUnspec::new_with_name("eth0").ifindex(WORKLOAD_END).setns_by_fd(workload.as_fd().as_raw_fd());
+    let veth =
+        LinkVeth::new("veth-h", "eth0").set_info_data(InfoData::Veth(vec![InfoVeth::Peer(peer.build())]));
     let (outside, inside) = (Netlink::open(supervisor)?, Netlink::open(workload)?);
-    outside.change(NewLink(veth.index(SUPERVISOR_END).up().build()))?;
+    outside.change(NewLink(veth.ifindex(SUPERVISOR_END).up().build()))?;
     outside.add_address(SUPERVISOR_END, *PROXY.ip(), 24)?;
     inside.bring_up(LOOPBACK)?;
     inside.bring_up(WORKLOAD_END)?;
     inside.add_address(WORKLOAD_END, WORKLOAD, 24)?;
-    inside.change(NewRoute(RouteMessageBuilder::<Ipv4Addr>::new().gateway(*PROXY.ip()).build()))
+    inside.change(NewRoute(RouteMessageBuilder::<Ipv4Addr>::new_static().gateway(*PROXY.ip()).build()))
 }
 
 /// Keeps the kernel's own IPv6 chatter off new links, where the fence would record it as attempts.
