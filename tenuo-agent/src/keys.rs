@@ -134,7 +134,7 @@ pub fn parse_public(text: &str) -> Result<PublicKey, InvalidKey> {
 
 /// A public key on the command line: the key itself, or the name of its file.
 pub fn public_argument(argument: &str) -> Result<PublicKey, KeyError> {
-    let path = Path::new(argument.strip_prefix('@').unwrap_or(argument));
+    let path = Path::new(argument.trim_prefix('@'));
     match parse_public(argument) {
         Err(_) if path.exists() => read_public(path),
         Err(InvalidKey::Form) => read_public(path),
@@ -232,6 +232,8 @@ fn create(path: &Path, bytes: &[u8], mode: u32) -> Result<(), KeyError> {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use super::*;
 
     fn saved_forms(bytes: [u8; 32], pem: &str) -> Vec<Vec<u8>> {
@@ -274,12 +276,12 @@ mod tests {
         let path = dir.path().join("keys/issuer.key");
         let key = create_secret(&path, Encoding::Hex).unwrap();
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
-        assert!(matches!(create_secret(&path, Encoding::Raw), Err(KeyError::Exists(_))));
+        assert_matches!(create_secret(&path, Encoding::Raw), Err(KeyError::Exists(_)));
         assert_eq!(read_or_create_secret(&path).unwrap().public_key(), key.public_key());
         let link = dir.path().join("public.pem");
         std::os::unix::fs::symlink(&path, &link).unwrap();
         for refusal in [path, link].map(|path| public_argument(path.to_str().unwrap())) {
-            assert!(matches!(refusal, Err(KeyError::Content { source: InvalidKey::Secret, .. })));
+            assert_matches!(refusal, Err(KeyError::Content { source: InvalidKey::Secret, .. }));
         }
     }
 }

@@ -78,7 +78,7 @@ pub fn sha256(mut file: &File) -> io::Result<[u8; 32]> {
 
 /// The folder that holds `path`.
 pub fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent().filter(|dir| !dir.is_empty()).unwrap_or(Path::new("."))
 }
 
 /// Replaces a file so that a reader, also after a crash, sees all of the old or all of the new.

@@ -130,7 +130,7 @@ impl Chain {
         if trust.sandbox.lists.iter().any(|list| self.links.iter().any(|link| list.revokes(&link.id))) {
             return Err(ErrorCode::WarrantRevoked);
         }
-        trust.sandbox.trusts(&self.root).then_some(()).ok_or(ErrorCode::UntrustedRoot)
+        trust.sandbox.trusts(&self.root).ok_or(ErrorCode::UntrustedRoot)
     }
 
     fn check_dates(&self, now: i64) -> Result<(), ErrorCode> {

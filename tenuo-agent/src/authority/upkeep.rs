@@ -1,6 +1,5 @@
 //! What the authority does between calls: follow the policy file, sync receipts, expire replay state and caches.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -19,7 +18,7 @@ const SWEEP: Duration = Duration::from_secs(120);
 
 impl Authority {
     /// Must run for as long as calls are decided.
-    pub async fn upkeep(self: &Arc<Self>) -> Infallible {
+    pub async fn upkeep(self: &Arc<Self>) -> ! {
         tokio::select! {
             never = self.policy.follow(|| ()) => never,
             never = self.tend_receipts() => never,
@@ -33,7 +32,7 @@ impl Authority {
         self.receipts.checkpoint(unix_now())
     }
 
-    async fn tend_receipts(self: &Arc<Self>) -> Infallible {
+    async fn tend_receipts(self: &Arc<Self>) -> ! {
         let (mut trouble, mut tick) = (Trouble::new("the receipt log"), 0);
         loop {
             sleep(TICK).await;
@@ -49,7 +48,7 @@ impl Authority {
         }
     }
 
-    async fn tend_caches(self: &Arc<Self>) -> Infallible {
+    async fn tend_caches(self: &Arc<Self>) -> ! {
         loop {
             sleep(SWEEP).await;
             let this = self.clone();
@@ -62,7 +61,7 @@ impl Authority {
         }
     }
 
-    async fn tend_replay_store(&self) -> Infallible {
+    async fn tend_replay_store(&self) -> ! {
         let mut trouble = Trouble::new("the replay store");
         loop {
             sleep(TICK).await;

@@ -111,5 +111,5 @@ pub(super) fn service(question: &str) -> bool {
 fn systemctl(words: &[&str]) -> io::Result<()> {
     let ran = Command::new("systemctl").arg("--no-ask-password").args(words).stdin(Stdio::null()).output()?;
     let complaint = || io::Error::other(String::from_utf8_lossy(&ran.stderr).trim().to_owned());
-    if ran.status.success() { Ok(()) } else { Err(complaint()) }
+    ran.status.success().ok_or_else(complaint)
 }

@@ -38,7 +38,7 @@ pub fn bytes(argument: &str, inline: bool, limit: u64) -> Result<Vec<u8>, FileEr
         return Ok(argument.into());
     }
     if argument != "-" {
-        return userfile::read(Path::new(argument.strip_prefix('@').unwrap_or(argument)), limit);
+        return userfile::read(Path::new(argument.trim_prefix('@')), limit);
     }
     userfile::read_opened(io::stdin(), "stdin".as_ref(), limit)
 }

@@ -63,7 +63,7 @@ impl Fences {
         };
         self.programs()?;
         let mut cgroup = plan.cgroup;
-        if cgroup.as_os_str().is_empty() {
+        if cgroup.is_empty() {
             cgroup = hooks::own_cgroup(cookie);
             hooks::move_out_of_root(&plan.netns, &cgroup)?;
         }

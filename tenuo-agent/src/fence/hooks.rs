@@ -166,9 +166,8 @@ pub fn move_out_of_root(netns: &NetNs, to: &Path) -> Result<()> {
     let action = || "give the workload a cgroup of its own";
     let dir = cgroup::mount_point().context(action)?.join(to);
     fs::create_dir_all(&dir).context(action)?;
-    let in_root = |&pid: &u32| {
-        locate::is_in(pid, netns) && locate::cgroup_of(pid).is_some_and(|path| path.as_os_str().is_empty())
-    };
+    let in_root =
+        |&pid: &u32| locate::is_in(pid, netns) && locate::cgroup_of(pid).is_some_and(|path| path.is_empty());
     move_all(&dir, || locate::pids().into_iter().filter(in_root).collect()).context(action)
 }
 

@@ -1,3 +1,4 @@
+use std::assert_matches;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -96,11 +97,11 @@ fn an_approver_believes_nothing_that_the_record_does_not_prove() {
         review(&|it| drop(it.request.args.insert("n".into(), 1.into()))),
         Err(ApproveError::Altered)
     ));
-    assert!(matches!(review(&|it| it.request.min_approvals = 3), Err(ApproveError::Altered)));
-    assert!(matches!(review(&|it| it.request_hash = "00".repeat(32)), Err(ApproveError::Altered)));
+    assert_matches!(review(&|it| it.request.min_approvals = 3), Err(ApproveError::Altered));
+    assert_matches!(review(&|it| it.request_hash = "00".repeat(32)), Err(ApproveError::Altered));
     let self_made = grant().mint(&key(9), &holder.public_key()).unwrap();
-    assert!(matches!(review(&|it| it.warrant = self_made.encoded().into()), Err(ApproveError::Untrusted(_))));
-    assert!(matches!(Review::new(honest, &roots, &key(14)), Err(ApproveError::NotApprover(_))));
+    assert_matches!(review(&|it| it.warrant = self_made.encoded().into()), Err(ApproveError::Untrusted(_)));
+    assert_matches!(Review::new(honest, &roots, &key(14)), Err(ApproveError::NotApprover(_)));
 }
 
 #[test]
@@ -129,7 +130,7 @@ fn waiting_calls_are_bounded_and_end_with_their_warrant() {
 fn a_warrant_for_another_key_leaves_the_old_one_in_place() {
     let (_dir, holder) = provisioned();
     let other = grant().mint(&key(1), &key(5).public_key()).unwrap();
-    assert!(matches!(holder.install(&other), Err(WarrantError::OtherHolder { .. })));
+    assert_matches!(holder.install(&other), Err(WarrantError::OtherHolder { .. }));
     assert!(call(&holder, "read", json!({"service": "payments"})).is_ok());
 }
 

@@ -155,7 +155,7 @@ fn name<'a>(member: &'static str, raw: Option<&'a str>) -> Result<Cow<'a, str>, 
 
 /// MCP writes a value that a header cannot hold as `=?base64?…?=`.
 fn header_says(header: &str, value: &str) -> bool {
-    match header.strip_prefix("=?base64?").and_then(|rest| rest.strip_suffix("?=")) {
+    match header.strip_circumfix("=?base64?", "?=") {
         Some(encoded) => BASE64_STANDARD.decode(encoded).is_ok_and(|bytes| bytes == value.as_bytes()),
         None => header == value,
     }

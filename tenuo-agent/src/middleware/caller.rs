@@ -131,7 +131,7 @@ impl Callers {
                 "the token lasts over an hour",
             ),
         ];
-        checks.into_iter().try_for_each(|(holds, problem)| holds.then_some(()).ok_or(problem))?;
+        checks.into_iter().try_for_each(|(holds, problem)| holds.ok_or(problem))?;
         let caller = match (claims.caller_kind.as_str(), claims.sandbox_id) {
             ("gateway", None) => Caller::Gateway,
             ("supervisor", Some(sandbox)) => Caller::Supervisor(sandbox),

@@ -1,6 +1,5 @@
 //! Takes connections, and serves gRPC on each: TLS, HTTP/2, the caller's token and the time limits.
 
-use std::convert::Infallible;
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
@@ -73,7 +72,7 @@ impl Transport {
     }
 
     /// Its connections outlive this future, until [`Self::close`].
-    pub async fn accept(self: &Arc<Self>, listener: TcpListener) -> Infallible {
+    pub async fn accept(self: &Arc<Self>, listener: TcpListener) -> ! {
         let mut trouble =
             Trouble::new("taking a connection, which needs room under the limit on open files,");
         loop {
@@ -154,7 +153,7 @@ impl Transport {
         mut request: http::Request<Incoming>,
         last_token: &LastToken,
         is_known: &AtomicBool,
-    ) -> impl Future<Output = Result<http::Response<tonic::body::Body>, Infallible>> + use<> {
+    ) -> impl Future<Output = Result<http::Response<tonic::body::Body>, !>> + use<> {
         let answer = self.service.identify(request.headers(), last_token).map(|caller| {
             is_known.store(true, Relaxed);
             request.extensions_mut().insert(caller);

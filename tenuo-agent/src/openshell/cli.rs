@@ -155,5 +155,5 @@ async fn read(pipe: Option<impl AsyncRead + Unpin>, max_mib: u64) -> io::Result<
     if bytes.len() as u64 > max_mib << 20 {
         return Err(io::Error::other(format!("it printed more than {max_mib} MiB")));
     }
-    Ok(String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into()))
+    Ok(String::from_utf8_lossy_owned(bytes))
 }

@@ -77,7 +77,7 @@ impl<T, E: Display> Step<T> for Result<T, E> {
 }
 
 pub(super) fn require(holds: bool, otherwise: &str) -> Trial {
-    if holds { Ok(()) } else { Err(otherwise.into()) }
+    holds.ok_or_else(|| otherwise.into())
 }
 
 /// Runs `trial` on a thread that then ends, and takes its Landlock domain and seccomp filters along.

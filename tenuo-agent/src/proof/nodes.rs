@@ -1,7 +1,6 @@
 //! The nodes whose proofs a middleware replica believes.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -46,9 +45,9 @@ impl Nodes {
     }
 
     /// Runs `follow` for each key, for as long as the key is listed.
-    pub async fn keep<F>(self, follow: impl Fn(PublicKey) -> F) -> Infallible
+    pub async fn keep<F>(self, follow: impl Fn(PublicKey) -> F) -> !
     where
-        F: Future<Output = Infallible> + Send + 'static,
+        F: Future<Output = !> + Send + 'static,
     {
         let (mut tasks, mut trouble) = (HashMap::new(), Trouble::new("reading the node keys"));
         loop {

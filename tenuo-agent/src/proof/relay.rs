@@ -4,7 +4,6 @@
 //! list, which it renews several times a second. The store is trusted with nothing but delivery.
 
 use std::collections::HashSet;
-use std::convert::Infallible;
 use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -123,7 +122,7 @@ impl Publisher {
 }
 
 /// Keeps one node's proofs in the gate for as long as the node renews its lease.
-pub async fn follow(store: Connection, prefix: String, node: PublicKey, intake: Intake) -> Infallible {
+pub async fn follow(store: Connection, prefix: String, node: PublicKey, intake: Intake) -> ! {
     let mut trouble = Trouble::new(format!("reading the proofs of node {}", crate::keys::to_hex(&node)));
     let mut follower = Follower { store, prefix, node, intake, list: String::new(), issued_ms: 0 };
     loop {

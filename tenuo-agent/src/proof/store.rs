@@ -1,6 +1,6 @@
 //! The proofs that receipts name. They are kept beside the receipt log, one file for each set of claims.
 
-use std::fs::{self, File};
+use std::fs::{self, File, FileTimes};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -43,7 +43,7 @@ impl Store {
 
     /// Marks a proof as in force. At worst, one that is not marked is found only in the archive.
     pub fn touch(&self, hash: ClaimsHash) {
-        let _ = File::open(self.path(hash)).and_then(|file| file.set_modified(SystemTime::now()));
+        let _ = fs::set_times(self.path(hash), FileTimes::new().set_modified(SystemTime::now()));
     }
 
     /// Deletes a proof that no receipt names. At worst it stays.

@@ -59,7 +59,7 @@ impl Archive {
             fs::create_dir_all(folder_of(to))?;
             userfile::create(to, &source, 0o640).map(|()| true)
         };
-        if copy().map_err(write_error(to))? { Ok(()) } else { Err(ReceiptError::Occupied(to.into())) }
+        copy().map_err(write_error(to))?.ok_or_else(|| ReceiptError::Occupied(to.into()))
     }
 }
 

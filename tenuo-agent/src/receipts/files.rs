@@ -44,7 +44,7 @@ fn numbered(log: &Path, suffix: &str) -> Result<Vec<PathBuf>, StateError> {
     let mut found = Vec::new();
     for file in fs::read_dir(dir).map_err(read_error(dir))? {
         let name = file.map_err(read_error(dir))?.file_name();
-        let number = name.to_str().and_then(|name| name.strip_prefix(&prefix)?.strip_suffix(suffix));
+        let number = name.to_str().and_then(|name| name.strip_circumfix(&prefix, suffix));
         if number.is_some_and(|digits| digits.len() == 12 && digits.bytes().all(|b| b.is_ascii_digit())) {
             found.push(log.with_file_name(name));
         }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::mem::DropGuard;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
@@ -81,20 +82,16 @@ impl NetNs {
 
     /// As [`Self::visit`], for a caller that holds the namespace that its thread is in.
     pub fn visit_from<T>(&self, home: &Self, work: impl FnOnce() -> T) -> io::Result<T> {
-        struct Return<'a>(&'a NetNs);
-        impl Drop for Return<'_> {
-            fn drop(&mut self) {
-                if self.0.enter().is_err() {
-                    // Going on would open this thread's sockets inside a sandbox.
-                    std::process::abort();
-                }
-            }
-        }
         if home == self {
             return Ok(work());
         }
         self.enter()?;
-        let _return = Return(home);
+        let _return = DropGuard::new(home, |home| {
+            if home.enter().is_err() {
+                // Going on would open this thread's sockets inside a sandbox.
+                std::process::abort();
+            }
+        });
         Ok(work())
     }
 

@@ -85,5 +85,5 @@ fn check_sizes() -> Result<(), Errno> {
     Errno::result(result)?;
     let fit = usize::from(sizes[0]) <= size_of::<libc::seccomp_notif>()
         && usize::from(sizes[1]) <= size_of::<libc::seccomp_notif_resp>();
-    if fit { Ok(()) } else { Err(Errno::EOVERFLOW) }
+    fit.ok_or(Errno::EOVERFLOW)
 }

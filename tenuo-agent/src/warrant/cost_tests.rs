@@ -1,5 +1,6 @@
 //! Ordinary constraints are within the limits, and costly ones are refused before they run.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use tenuo::approval_gate::ArgApprovalGate;
@@ -52,7 +53,7 @@ fn call(leaf: Warrant, bytes: usize) -> Result<(), TooCostly> {
 fn a_costly_chain_is_refused_before_its_links_are_verified() {
     let verified = |pattern: &str| super::Chain::new(vec![warrant(regex(pattern))]).unwrap().verify_links();
     assert!(verified("a").is_ok());
-    assert!(matches!(verified(&"a".repeat(5000)), Err(super::InvalidChain::Cost(_))));
+    assert_matches!(verified(&"a".repeat(5000)), Err(super::InvalidChain::Cost(_)));
 }
 
 #[test]
@@ -154,6 +155,6 @@ fn a_large_warrant_may_not_be_deep_in_any_encoding() {
         assert_eq!(decode_links(&text).unwrap().len(), 1);
     }
     for text in forms(nested(100, 20_000)) {
-        assert!(matches!(decode_links(&text), Err(ChainError::TooDeep)));
+        assert_matches!(decode_links(&text), Err(ChainError::TooDeep));
     }
 }

@@ -12,7 +12,7 @@ pub fn footprint(link: &Warrant) -> usize {
     let mut bytes = 32 * link.payload_bytes.len().saturating_sub(128) + 2048 * (1 + link.payload.tools.len());
     let gates = link.approval_gate_map().ok().flatten();
     for (_, constraint) in constraints(link, gates.as_ref()) {
-        let Ok(()) = each_part::<std::convert::Infallible>(constraint, &mut |part| {
+        let Ok(()) = each_part::<!>(constraint, &mut |part| {
             bytes += 2 * size_of::<Constraint>() + values(part).iter().map(containers).sum::<usize>();
             Ok(())
         });

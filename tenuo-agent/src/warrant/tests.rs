@@ -1,3 +1,4 @@
+use std::assert_matches;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
@@ -79,9 +80,9 @@ fn a_gate_that_could_hold_no_call_is_refused() {
         grant.mint(&key(1), &key(2).public_key())
     };
     for gated in ["*", "drop_*", "drop "] {
-        assert!(matches!(mint("*", gated), Err(MintError::GateNotExact(_))), "{gated}");
+        assert_matches!(mint("*", gated), Err(MintError::GateNotExact(_)), "{gated}");
     }
-    assert!(matches!(mint("read", "drop"), Err(MintError::GateWithoutTool(_))));
+    assert_matches!(mint("read", "drop"), Err(MintError::GateWithoutTool(_)));
 
     let root = mint("*", "drop").unwrap();
     let child = tighten(json!({"*": {}})).mint(&root, &key(2), &key(3).public_key()).unwrap();
@@ -99,7 +100,7 @@ fn a_regex_that_the_middleware_would_refuse_is_not_minted() {
     let mint =
         |regex| tighten(json!({"t": {"x": {"regex": regex}}})).mint(&parent, &key(2), &key(3).public_key());
     assert!(mint(r"\w{1,64}").is_ok());
-    assert!(matches!(mint(&"a".repeat(5000)), Err(MintError::Cost(_))));
+    assert_matches!(mint(&"a".repeat(5000)), Err(MintError::Cost(_)));
 }
 
 #[test]
@@ -116,7 +117,7 @@ fn a_chain_is_read_in_each_form_that_it_is_saved_in() {
     for form in text.map(String::into_bytes).into_iter().chain([raw]) {
         assert_eq!(Chain::decode(&form).unwrap().encoded(), chain.encoded());
     }
-    assert!(matches!(Chain::decode(&chain.encoded().as_bytes()[..100]), Err(ChainError::Malformed)));
+    assert_matches!(Chain::decode(&chain.encoded().as_bytes()[..100]), Err(ChainError::Malformed));
 }
 
 #[test]
@@ -129,8 +130,8 @@ fn a_delegation_drops_tools_tightens_arguments_shortens_life_and_ends_the_chain(
     assert!(!allows(&child, "read", json!({"service": "other", "env": "a"})));
     assert!(!allows(&child, "write", json!({})));
     assert_eq!(child.leaf().expires_at(), parent.leaf().expires_at());
-    assert!(matches!(narrowing.mint(&child, &key(3), &key(4).public_key()), Err(MintError::Terminal)));
-    assert!(matches!(narrowing.mint(&parent, &key(3), &key(4).public_key()), Err(MintError::NotHolder(_))));
+    assert_matches!(narrowing.mint(&child, &key(3), &key(4).public_key()), Err(MintError::Terminal));
+    assert_matches!(narrowing.mint(&parent, &key(3), &key(4).public_key()), Err(MintError::NotHolder(_)));
 }
 
 #[test]

@@ -65,7 +65,7 @@ fn a_reader_that_dies_part_way_neither_loses_nor_repeats() {
     let mut attempts = attempts_map(&lab);
     let undeleted: Vec<_> = attempts.iter().map(Result::unwrap).collect();
     assert_eq!((undeleted.len(), counted(&lab, "box")), (2, 10));
-    undeleted.iter().for_each(|(key, value)| attempts.insert(key, &value, 0).unwrap());
+    undeleted.iter().for_each(|(key, value)| attempts.insert(key, value, 0).unwrap());
     assert_eq!(counted(&lab, "box"), 10);
 }
 

@@ -48,7 +48,7 @@ fn run(words: &[&str], kept: &mut Vec<Socket>) -> io::Result<()> {
             let (mut stream, mut answer) = (TcpStream::connect(at(to))?, Vec::new());
             stream.write_all(&const_hex::decode(request).unwrap())?;
             stream.read_to_end(&mut answer)?;
-            answer.starts_with(b"HTTP/1.1 200").then_some(()).ok_or(io::ErrorKind::PermissionDenied.into())
+            answer.starts_with(b"HTTP/1.1 200").ok_or(io::ErrorKind::PermissionDenied.into())
         }
         ["udp", to] => udp(at(to))?.send_to(PAYLOAD, at(to)).map(drop),
         ["udp-connect", to] => udp(at(to))?.connect(at(to)),

@@ -1,6 +1,5 @@
 //! Reloads the policy when its file changes.
 
-use std::convert::Infallible;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +14,7 @@ use crate::userfile::folder_of;
 
 impl LivePolicy {
     /// Calls `after_each` after each reading, whether it changed anything or not.
-    pub async fn follow(self: &Arc<Self>, mut after_each: impl FnMut()) -> Infallible {
+    pub async fn follow(self: &Arc<Self>, mut after_each: impl FnMut()) -> ! {
         let source = self.source();
         let mut watch = watch(folder_of(&source.path))
             .inspect_err(|error| {

@@ -89,6 +89,8 @@ fn kind(labels: &HashMap<String, String>, host: &HostConfig) -> Option<Kind> {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use super::*;
 
     fn kind_of(role: Option<&str>, network: &str, capability: &str) -> Option<Kind> {
@@ -120,7 +122,7 @@ mod tests {
         let cases =
             [("sandbox", "host"), ("sandbox", "container:db"), ("sandbox", "ns:/x"), ("guest", "none")];
         for (role, network) in cases {
-            assert!(matches!(kind_of(Some(role), network, ""), Some(Kind::Unrecognised(_))), "{network}");
+            assert_matches!(kind_of(Some(role), network, ""), Some(Kind::Unrecognised(_)), "{network}");
         }
     }
 }

@@ -60,7 +60,7 @@ impl TryFrom<String> for Namespace {
 
     fn try_from(text: String) -> Result<Self, String> {
         let name = text.trim().to_ascii_lowercase();
-        let start = name.strip_suffix('*').unwrap_or(&name);
+        let start = name.trim_suffix('*');
         if (1..=63).contains(&name.len()) && start.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-') {
             return Ok(Self(name));
         }

@@ -9,7 +9,6 @@ mod cluster;
 mod config;
 mod pods;
 
-use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
@@ -75,7 +74,7 @@ impl Watch {
         }
     }
 
-    async fn follow(&mut self) -> Result<Infallible, Error> {
+    async fn follow(&mut self) -> Result<!, Error> {
         let connection = api::connection(&self.config).await?;
         let mut cgroups = PodCgroups::watch()?;
         let mut events = api::watch(connection, &self.config)?;

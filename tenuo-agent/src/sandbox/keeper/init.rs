@@ -114,7 +114,7 @@ fn new_mount(kind: &str, path: &Path, options: &str) -> io::Result<()> {
 fn bind(source: &Path, path: &Path, attributes: u64) -> io::Result<()> {
     // The path had no link in it when it was planned. One that appeared since is someone's trap.
     let how = OpenHow::new().flags(OFlag::O_PATH).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
-    let source = Path::new(HOST).join(source.strip_prefix("/").unwrap_or(source));
+    let source = Path::new(HOST).join(source.trim_prefix("/"));
     let source = File::from(openat2(AT_FDCWD, &source, how)?);
     if source.metadata()?.is_dir() {
         fs::create_dir_all(path)?;

@@ -124,7 +124,7 @@ impl Reloader<'_> {
         let taken =
             self.control.send(&text).and_then(|()| self.control.receive::<bool>()).step("reach the proxy")?;
         self.text = text;
-        taken.then_some(()).ok_or_else(|| SandboxError::Host("the proxy refused the policy".into()))
+        taken.ok_or_else(|| SandboxError::Host("the proxy refused the policy".into()))
     }
 }
 

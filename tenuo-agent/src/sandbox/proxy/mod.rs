@@ -135,7 +135,7 @@ fn take_policies(mut control: Link, provided: &Provided, publish: &watch::Sender
 }
 
 impl Proxy {
-    fn serve(self: Arc<Self>, listener: TcpListener) -> io::Result<std::convert::Infallible> {
+    fn serve(self: Arc<Self>, listener: TcpListener) -> io::Result<!> {
         listener.set_nonblocking(true)?;
         let runtime =
             tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(64).build()?;

@@ -1,6 +1,5 @@
 //! One connection from the workload, or the HTTP inside one tunnel.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use http::{Method, Request, Response};
@@ -95,7 +94,7 @@ impl Session {
         self: Arc<Self>,
         request: Request<Incoming>,
         suspicion: Suspicion,
-    ) -> Result<Response<Body>, Infallible> {
+    ) -> Result<Response<Body>, !> {
         let destination = Destination::of(&request, self.tunnel.as_ref());
         let mut attempt =
             self.attempt(request.method().clone(), destination.as_ref().ok().or(self.tunnel.as_ref()));

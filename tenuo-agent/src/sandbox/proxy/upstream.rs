@@ -104,7 +104,7 @@ impl Destination {
         let host = authority.host().to_ascii_lowercase();
         let is_name = (1..=253).contains(&host.len())
             && host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
-        let ipv6 = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')?.parse::<Ipv6Addr>().ok());
+        let ipv6 = host.strip_circumfix('[', ']').and_then(|address| address.parse::<Ipv6Addr>().ok());
         let port = if authority.as_str() == authority.host() { default_port } else { authority.port_u16() };
         match port.filter(|_| !authority.as_str().contains('@') && (is_name || ipv6.is_some())) {
             Some(port) => Ok(Self { host: ipv6.map_or(host, |ip| ip.to_string()), port, tls }),
