@@ -5,8 +5,9 @@ use std::path::Path;
 
 use aya::programs::tc::{NlOptions, SchedClassifierLink, TcAttach, TcHandle, qdisc_add_clsact};
 use aya::programs::{Link, LinkOrder, SchedClassifier, TcAttachType, TestRun, TestRunOptions};
-use rtnetlink::packet_route::RouteNetlinkMessage::{GetFilter, NewFilter};
-use rtnetlink::packet_route::tc::{self, TcAttribute, TcFilterBpfOption, TcMessage, TcOption};
+use rtnetlink::packet_core::{DecodeError, NetlinkDeserializable, NetlinkHeader, NlasIterator, Parseable};
+use rtnetlink::packet_route::RouteNetlinkMessage::GetFilter;
+use rtnetlink::packet_route::tc::{self, TcFilterBpfOption, TcHeader, TcMessage};
 use serde::{Deserialize, Serialize};
 use tenuo_ebpf::{TC_NEXT, test_run};
 
@@ -146,25 +147,10 @@ impl HostEnd<'_> {
     fn filters(self) -> io::Result<Vec<Filter>> {
         let mut query = TcMessage::with_index(self.index.cast_signed());
         query.header.parent = tc::TcHandle::new(0xffff, tc::TcHandle::MIN_INGRESS);
-        let messages = Netlink::open(self.netns)?.list(GetFilter(query))?;
-        let filters = messages.into_iter().filter_map(|message| {
-            let NewFilter(message) = message else { return None };
-            let (priority, handle) = ((message.header.info >> 16) as u16, message.header.handle.into());
-            let mut filter = Filter { priority, handle, program: 0, is_ours: false };
-            for attribute in message.attributes {
-                let TcAttribute::Options(options) = attribute else { continue };
-                for option in options {
-                    match option {
-                        TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => filter.program = id,
-                        TcOption::Bpf(TcFilterBpfOption::ProgName(name)) => filter.is_ours = name == PROGRAM,
-                        _ => {}
-                    }
-                }
-            }
-            Some(filter)
-        });
+        let mut filters: Vec<Filter> = Netlink::open(self.netns)?.list(GetFilter(query))?;
         // The kernel lists each priority first by itself, with no handle.
-        Ok(filters.filter(|filter| filter.handle != 0).collect())
+        filters.retain(|filter| filter.handle != 0);
+        Ok(filters)
     }
 
     fn delete_filters(self, filters: &[Filter]) -> Result<()> {
@@ -188,4 +174,26 @@ struct Filter {
     handle: u32,
     program: u32,
     is_ours: bool,
+}
+
+/// Decodes only what is needed, since another program's filter may hold what the library refuses.
+impl NetlinkDeserializable for Filter {
+    fn deserialize(_: &NetlinkHeader, payload: &[u8]) -> std::result::Result<Self, DecodeError> {
+        const SIZE_OF_TCMSG: usize = 20;
+        let TcHeader { info, handle, .. } = TcHeader::parse(payload)?;
+        let mut filter =
+            Self { priority: (info >> 16) as u16, handle: handle.into(), program: 0, is_ours: false };
+        let attributes: Vec<_> = NlasIterator::new(&payload[SIZE_OF_TCMSG..])?.collect();
+        let find = |kind| attributes.iter().find(|it| it.kind_bare() == kind).map(|it| it.value());
+        if let (Some(b"bpf\0"), Some(options)) = (find(libc::TCA_KIND), find(libc::TCA_OPTIONS)) {
+            for option in NlasIterator::new(options)? {
+                match TcFilterBpfOption::parse(&option) {
+                    Ok(TcFilterBpfOption::ProgId(id)) => filter.program = id,
+                    Ok(TcFilterBpfOption::ProgName(name)) => filter.is_ours = name == PROGRAM,
+                    _ => {}
+                }
+            }
+        }
+        Ok(filter)
+    }
 }

@@ -68,3 +68,21 @@ fn a_classic_filter_that_accepts_everything_comes_second_and_is_left_in_place() 
     let left = tc("filter|show|dev|host0|ingress");
     assert!(left.matches("bytecode").count() == 2 && !left.contains("tenuo"), "{left}");
 }
+
+#[test]
+fn a_classic_filter_that_names_a_link_in_no_encoding_hinders_nothing() {
+    let lab = Lab::new();
+    let mut sandbox = Workload::with_veth();
+    let wire = Wire::listen();
+    let script = r"name=$(printf 'x\377') && ip link add $name type veth && tc qdisc add dev host0 clsact &&
+        tc filter add dev host0 ingress prio 2 u32 match u32 0 0 indev $name flowid 1:1";
+    lab.command("sh").args(["-c", script]).run().ok();
+    sandbox.fence(&lab, "box", "");
+    assert_eq!(listed(&lab)[0]["faults"], serde_json::json!([]));
+    sandbox.probe.does(&stray_frame("eth0"));
+    assert_eq!(wire.probes(), 0);
+
+    lab.agent("fence remove box").run().ok();
+    sandbox.probe.does(&stray_frame("eth0"));
+    assert!(wire.probes() > 0);
+}

@@ -22,13 +22,14 @@ const NEED_A_READY_HOST: [&str; 6] = [
     "preflight::the_probes_leave",
 ];
 /// In the order in which they can be loaded.
-const MODULES: [&str; 7] = [
+const MODULES: [&str; 8] = [
     "net/ipv4/inet_diag",
     "net/ipv4/tcp_diag",
     "drivers/net/veth",
     "drivers/net/macvlan",
     "net/sched/sch_ingress",
     "net/sched/cls_bpf",
+    "net/sched/cls_u32",
     "net/vmw_vsock/vsock",
 ];
 const TIME_LIMIT: &str = "20m";
