@@ -3,14 +3,18 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use aya::maps::MapError;
 use aya::programs::{Program, ProgramInfo};
-use aya::{EbpfLoader, VerifierLogLevel};
+use aya::{EbpfError, EbpfLoader, VerifierLogLevel};
 use sha2::{Digest, Sha256};
 
 use super::error::{Context, Result};
 use super::hooks::HOOKS;
 use super::maps::Maps;
 use super::{btf, make_dir, names_in, remove_dir, tc};
+
+/// Maps that only the programs use, and can do without. One that another build laid out otherwise is made anew.
+const CACHES: [&str; 2] = ["OWNERS", "NAMES"];
 
 /// One build's programs, bound to one set of maps.
 pub struct Programs {
@@ -107,12 +111,21 @@ fn names() -> impl Iterator<Item = &'static str> {
 
 fn load(object: &[u8], maps: &Path, dir: &Path) -> Result<()> {
     let offsets = btf::offsets()?;
-    let mut ebpf = EbpfLoader::new()
+    let mut loader = EbpfLoader::new();
+    loader
         .default_map_pin_directory(maps)
         .override_global("OFFSETS", &offsets, true)
-        .verifier_log_level(VerifierLogLevel::DEBUG)
-        .load(object)
-        .context(|| "set up the fence's programs")?;
+        .verifier_log_level(VerifierLogLevel::DEBUG);
+    let mut ebpf = loop {
+        match loader.load(object) {
+            Err(EbpfError::MapError(MapError::IncompatiblePinnedMap { name, .. }))
+                if CACHES.contains(&&*name) =>
+            {
+                fs::remove_file(maps.join(&name)).context(|| format!("replace map {name}"))?;
+            }
+            loaded => break loaded.context(|| "set up the fence's programs")?,
+        }
+    };
 
     remove_dir(dir)?;
     make_dir(dir)?;

@@ -189,6 +189,27 @@ fn todays_programs_run_on_the_maps_and_take_over_the_same_attachments() {
 }
 
 #[test]
+fn a_cache_of_another_layout_is_made_anew_and_no_other_map_is() {
+    each_release(|lab| {
+        let mut pins = recorded(lab);
+        pins.maps.iter_mut().filter(|map| !map.is(MapType::Array)).for_each(|map| map.entries.clear());
+        pins.maps.iter_mut().filter(|map| map.is(MapType::LruHash)).for_each(|map| map.value_size += 352);
+        restore(lab, &pins);
+        let mut sandbox = Workload::with_veth();
+        sandbox.fence(lab, "new", "");
+        assert_eq!(sandbox.probe.tries("udp-connect 10.200.0.1:81"), "ECONNREFUSED");
+        assert_eq!(crate::fence::counted(lab, "new"), 1);
+
+        fs::remove_dir_all(lab.pin_dir()).unwrap();
+        pins.maps.iter_mut().filter(|map| map.path.ends_with("RULES")).for_each(|map| map.capacity = 1);
+        restore(lab, &pins);
+        let ran = lab.agent(&format!("fence add --sandbox-id new --pid {}", sandbox.pid())).run();
+        assert!(ran.status != Some(0) && ran.stderr.contains("`RULES`"), "{ran}");
+        assert_eq!(find(lab, "*/RULES").len(), 1);
+    });
+}
+
+#[test]
 fn a_newer_record_or_layout_is_refused() {
     each_release(|lab| {
         let mut pins = recorded(lab);
